@@ -1,0 +1,36 @@
+# What every command shares.
+defaults:
+  - _self_
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+output: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}  # result.json, logs and the rest go here
+
+hydra:
+  # The harness makes `output` itself, once the config is known to be valid.
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${output}
+    subdir: ${hydra.job.num}
+  job:
+    name: harness
+    chdir: false
+  help:
+    app_name: harness
+    template: |
+      usage: python -m harness [COMMAND] [key=value ...]
+
+      Commands (each has its own --help):
+        run       check the set-up, then run recipe=NAME (the default command)
+        doctor    check the set-up only
+        explain   name the cause of a crash log
+        export    write a checkpoint as ONNX, and verify it
+        pod       start one command on every host of a slice
+
+      Choose with group=option:
+      $APP_CONFIG_GROUPS
+      Set with key=value:
+      $CONFIG
+      Hydra's flags, such as --cfg job, --multirun and --config-dir, are under --hydra-help.

@@ -1,0 +1,40 @@
+defaults:
+  - base
+  - _self_
+  - recipe: null
+
+seed: 0
+
+runtime:
+  device: auto        # auto, tpu or cpu. auto follows PJRT_DEVICE, else the PCI bus
+  devices: null       # in the whole slice. Default: 1 on CPU, all on TPU
+  mode: replicas      # replicas: a rank per device. spmd: a process per host, sharded tensors
+  backend: xla        # or eager: plain PyTorch over gloo, the numerical reference
+  precision: default  # of matmuls. TPUs multiply fp32 in bf16 unless this is highest
+  execution: auto     # replay: trace a step once. lazy: every time. auto: replay if it can
+
+preflight:
+  probe: true         # false: static checks only
+  probe_s: 180        # deadline for importing torch_xla, and again for the probe's collectives
+  skip: []            # check ids to pass over
+  services: []        # URLs or host:port that must answer first
+  pins: null          # a constraints file that the installed versions must match
+  sysroot: null       # read sys/, dev/ and proc/ under this folder; implies no probe
+  roll_call_s: 120    # how long to wait for the other hosts of a pod
+  roll_call_port: 8490  # where host 0 waits for them
+
+watchdog:             # the longest silence of a rank, in seconds, while it is
+  startup_s: 900      # opening devices and building its state,
+  compile_s: 1800     # compiling,
+  step_s: 300         # and running
+
+train:
+  steps: null         # overrides epochs
+  epochs: 1
+  batch_size: null    # over all devices, which must divide it
+  default_batch_size: 128  # the recipe's: used when batch_size is null, rounded up to divide
+  optimizer: sgd      # sgd, adagrad or rowwise_adagrad
+  lr: 0.01
+  warmup_steps: 0     # the rate rises linearly over this many steps,
+  decay_start: 0      # and from this step on
+  decay_steps: 0      # falls quadratically over this many. 0: no decay

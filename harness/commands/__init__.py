@@ -1,0 +1,1 @@
+"""One module per command. Each has a `Config` and an `execute(config, result)`."""

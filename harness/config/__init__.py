@@ -1,0 +1,1 @@
+"""The typed config: Hydra composes it, and `schema` says what is valid."""

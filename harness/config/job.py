@@ -1,0 +1,98 @@
+"""The config of a job, and what the harness asks of a recipe before any worker starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from harness.config.schema import (
+    CommandConfig,
+    PreflightConfig,
+    RuntimeConfig,
+    Section,
+    Text,
+    TrainConfig,
+    WatchdogConfig,
+)
+from harness.placement import Placement
+from harness.preflight.findings import Finding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a recipe will use, for the preflight to hold against what the host has."""
+
+    # State and activations on one device. On CPU these come out of host memory.
+    device_bytes: int = 0
+    # Host memory of one worker process, beyond the interpreter and torch.
+    process_bytes: int = 0
+    # Space that the run will take, by folder. The folder need not exist yet.
+    disk_bytes: dict[Path, int] = field(default_factory=dict)
+    shared_memory_bytes: int = 0
+    open_files: int = 0
+    # Distributions that the workers import, besides torch and torch_xla.
+    packages: tuple[str, ...] = ()
+    # What the memory is for, and how to need less: both go into the message when it does not fit.
+    summary: str = ""
+    smaller: str = ""
+
+
+class RecipeSpec(Section):
+    """A recipe's keys and needs. The supervisor imports it, so it must not import torch."""
+
+    target: Text = Field(alias="_target_")
+    name: Text
+
+    # `module:function`, which every rank calls with its `Worker`.
+    main: ClassVar[str]
+
+    def needs(self, config: JobConfig, placement: Placement) -> Needs:
+        return Needs()
+
+    def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
+        """The recipe's own checks, with ids under `recipe.`. They must be quick."""
+        return []
+
+    def prepare(self, config: JobConfig, say: Callable[[str], None]) -> dict[str, Any]:
+        """Work done once per host, such as parsing data. Ranks get the JSON that it returns."""
+        return {}
+
+
+class JobConfig(CommandConfig):
+    seed: Annotated[int, Field(ge=0, lt=2**32)]
+    recipe: SerializeAsAny[RecipeSpec] | None = None
+    runtime: RuntimeConfig
+    preflight: PreflightConfig
+    watchdog: WatchdogConfig
+    train: TrainConfig
+
+    trailing_key = "recipe.args"
+
+    @field_validator("recipe", mode="before")
+    @classmethod
+    def _load_spec(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or "_target_" not in keys:
+            return keys
+        target = keys["_target_"]
+        try:
+            spec = resolve_name(str(target))
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"_target_ {target} cannot be imported ({error}). Put its module in the folder "
+                "given to --config-dir, or install it"
+            ) from error
+        if not (isinstance(spec, type) and issubclass(spec, RecipeSpec)):
+            raise ValueError(f"_target_ {target} is not a subclass of RecipeSpec")
+        return spec.model_validate(keys)
+
+    @model_validator(mode="after")
+    def _batch_divides(self) -> JobConfig:
+        problem = self.train.uneven_batch(self.runtime.devices or 1)
+        if problem:
+            raise ValueError(". ".join(problem))
+        return self

@@ -1,0 +1,100 @@
+"""Types and ranges of the config. Defaults, and what each key means, are in `conf/`."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+
+def _listed(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+Count = Annotated[int, Field(ge=1)]
+Index = Annotated[int, Field(ge=0)]
+Seconds = Annotated[float, Field(gt=0)]
+Text = Annotated[str, Field(min_length=1)]
+# `key=a` means `key=[a]`, and null means none.
+Texts = Annotated[list[Text], BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    """A group of keys. Unknown ones are refused."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_boolean(cls, value: Any, info: Any) -> Any:
+        # Python would read `steps=true` as one step.
+        takes = cls.model_fields[info.field_name].annotation
+        if isinstance(value, bool) and takes not in (bool, bool | None, Any):
+            raise ValueError("this key does not take true or false")
+        return value
+
+
+class RuntimeConfig(Section):
+    device: Literal["auto", "tpu", "cpu"]
+    devices: Count | None
+    mode: Literal["replicas", "spmd"]
+    backend: Literal["xla", "eager"]
+    precision: Literal["default", "highest"]
+    execution: Literal["auto", "replay", "lazy"]
+
+
+class PreflightConfig(Section):
+    probe: bool
+    probe_s: Seconds
+    skip: Texts
+    services: Texts
+    pins: Text | None
+    sysroot: Text | None
+    roll_call_s: Seconds
+    roll_call_port: Annotated[int, Field(ge=1, le=65535)]
+
+
+class WatchdogConfig(Section):
+    startup_s: Seconds
+    compile_s: Seconds
+    step_s: Seconds
+
+
+class TrainConfig(Section):
+    steps: Count | None
+    epochs: Count
+    batch_size: Count | None
+    default_batch_size: Count
+    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad"]
+    lr: Annotated[float, Field(ge=0)]
+    warmup_steps: Index
+    decay_start: Index
+    decay_steps: Index
+
+    def global_batch(self, devices: int) -> int:
+        """The user's batch as it is, or the recipe's rounded up to a multiple of the devices."""
+        return self.batch_size or -(-self.default_batch_size // devices) * devices
+
+    def uneven_batch(self, devices: int) -> tuple[str, str] | None:
+        """The problem and its fix, if the user's batch cannot be split evenly."""
+        batch = self.global_batch(devices)
+        if batch % devices == 0:
+            return None
+        below = batch - batch % devices
+        nearest = " or ".join(f"train.batch_size={n}" for n in (below, below + devices) if n)
+        return f"train.batch_size={batch} does not divide over {devices} devices", f"Use {nearest}"
+
+
+class CommandConfig(Section):
+    """What every command takes."""
+
+    output: Text
+
+    # The list-valued key that takes the arguments after `--`, which Hydra never sees.
+    trailing_key: ClassVar[str | None] = None

@@ -1,0 +1,1 @@
+"""The supervisor and what it talks to. Nothing here imports torch."""

@@ -1,0 +1,12 @@
+"""Where the harness's own files are, in a checkout and in an installed wheel alike."""
+
+import os
+from pathlib import Path
+
+# By path and not by import, because a user's folder may have a `conf` package of its own.
+INSTALL_ROOT = Path(__file__).resolve().parent.parent
+CONF = INSTALL_ROOT / "conf"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "xla-harness"

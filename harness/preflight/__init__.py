@@ -1,0 +1,1 @@
+"""Set-up checks. Facts are gathered once, and checks are pure functions of them."""

@@ -1,0 +1,1 @@
+"""The workers' side: the only code that imports torch_xla."""

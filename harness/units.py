@@ -1,0 +1,13 @@
+"""Quantities as messages show them."""
+
+
+def format_bytes(count: float) -> str:
+    """Decimal units, as in the published table sizes: 2.16 GB."""
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g} {unit}"
+    return f"{count:.0f} B"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,0 +1,1 @@
+"""DLRM, the deep learning recommendation model of Naumov et al. (2019)."""

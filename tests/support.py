@@ -1,0 +1,63 @@
+"""Helpers that tests of every part share."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+CRITEO = ROOT.parent / "shared" / "data" / "criteo"
+HARNESS = [sys.executable, "-m", "harness"]
+
+needs_criteo = pytest.mark.skipif(
+    not CRITEO.is_dir(), reason=f"Criteo's licence keeps its samples out of the project: {CRITEO}"
+)
+
+
+def unavailable(reason):
+    """Skip for want of something on the machine, except in CI, which must have it."""
+    if os.environ.get("HARNESS_TEST_REQUIRE_PROGRAMS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def require_program(name):
+    search = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"])
+    return shutil.which(name, path=search) or unavailable(f"{name} is not installed")
+
+
+@dataclass
+class Finished:
+    code: int
+    text: str
+    output: Path
+
+    @property
+    def result(self):
+        return json.loads((self.output / "result.json").read_text())
+
+    @property
+    def metrics(self):
+        assert self.code == 0, self.text
+        return self.result["metrics"]
+
+    def finding(self, check_id):
+        return next(found for found in self.result["preflight"] if found["id"] == check_id)
+
+
+def run_harness(output, *arguments, env=None, prefix=(), **options):
+    """The real command line, to its end. `text` is standard output and error together."""
+    done = subprocess.run(
+        [*prefix, *HARNESS, *map(str, arguments), f"output='{output}'"],
+        env={**os.environ, **(env or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        **options,
+    )
+    return Finished(done.returncode, done.stdout, Path(output))
