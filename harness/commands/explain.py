@@ -1,0 +1,69 @@
+"""`explain`: the likely cause of a failure, from its log."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from harness.config.schema import CommandConfig, Text
+from harness.console import say
+from harness.errors import ConfigError, InputError
+from harness.preflight.logs.diagnosis import READ_ERRORS, Diagnosis
+from harness.preflight.logs.folder import find_logs
+from harness.preflight.logs.reader import open_log
+from harness.preflight.logs.report import report
+from harness.result import Result
+
+_STDIN = 0
+
+
+class Config(CommandConfig):
+    log: Text | None
+
+
+def execute(config: Config, result: Result) -> None:
+    diagnosis = Diagnosis()
+    if config.log is None or config.log == "-":
+        _read_standard_input(diagnosis)
+    else:
+        _read_path(diagnosis, Path(os.path.expanduser(config.log)))  # noqa: PTH111 (never raises)
+    result.sections.update(
+        causes=[asdict(cause) for cause in diagnosis.causes],
+        warnings=[asdict(warning) for warning in diagnosis.warnings],
+        last_error=diagnosis.last_error and asdict(diagnosis.last_error),
+    )
+    for index, paragraph in enumerate(report(diagnosis)):
+        heading, _, rest = paragraph.partition("\n")
+        say(f"\n{heading}" if index else heading, "" if index else "bold")
+        if rest:
+            say(rest)
+
+
+def _read_standard_input(diagnosis: Diagnosis) -> None:
+    usage = "Use `explain log=FILE`, or pipe a log in: `python train.py 2>&1 | harness explain`."
+    if os.isatty(_STDIN):
+        raise ConfigError(f"No log was given. {usage}")
+    try:
+        with open_log(_STDIN) as stream:
+            diagnosis.read(stream)
+    except OSError as error:
+        raise InputError(f"Standard input cannot be read: {error.strerror}. {usage}") from error
+
+
+def _read_path(diagnosis: Diagnosis, path: Path) -> None:
+    """One unreadable file in a folder does not hide what the others show."""
+    try:
+        logs = find_logs(path) if path.is_dir() else [path]
+    except OSError:
+        logs = [path]
+    if not logs:
+        raise InputError(f"log={path} holds no logs. Name the file itself: log=FILE.")
+    problems = []
+    for log in logs:
+        try:
+            diagnosis.read_file(log)
+        except READ_ERRORS as error:
+            problems.append(f"{log} cannot be read: {getattr(error, 'strerror', None) or error}.")
+    if len(problems) == len(logs):
+        raise InputError(f"{problems[0]} Give log= a readable text file, or a folder of logs.")
+    if problems:
+        say(f"Passed over {len(problems)} of {len(logs)} files. {problems[0]}", "yellow")

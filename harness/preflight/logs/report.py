@@ -1,0 +1,42 @@
+"""A diagnosis in words, on one screen."""
+
+from textwrap import shorten
+
+from harness.preflight.logs.diagnosis import Cause, Diagnosis, Evidence, describe
+
+_MOST_OTHERS = 2
+_MOST_ECHOES = 3
+
+
+def report(diagnosis: Diagnosis) -> list[str]:
+    """Paragraphs, the verdict first. result.json has what does not fit."""
+    if diagnosis.empty:
+        return ["No known cause: the log is empty. Errors go to standard error: keep it with 2>&1."]
+    causes = [cause for cause in diagnosis.causes if not cause.echo]
+    echoes = [cause for cause in diagnosis.causes if cause.echo]
+    if causes:
+        paragraphs = [describe(causes[0]), *map(_also, causes[1 : 1 + _MOST_OTHERS])]
+        if more := causes[1 + _MOST_OTHERS :]:
+            paragraphs.append(f"{len(more)} more in result.json.")
+        if echoes:
+            listed = (f"  {_brief(echo)}" for echo in echoes[:_MOST_ECHOES])
+            paragraphs.append("\n".join(["echoes, which follow from it:", *listed]))
+        return paragraphs
+    paragraphs = [f"No known cause in this log{', only echoes of one' if echoes else ''}."]
+    if error := diagnosis.last_error:
+        paragraphs.append(f"last line that looks like an error:\n  {error.place}: {error.line}")
+    if echoes:
+        paragraphs.append(describe(echoes[0]))
+    room = 1 if echoes else _MOST_OTHERS
+    return paragraphs + [
+        f"warning: {warning.cause}\n  {_brief(warning)}\n  fix: {warning.fix}"
+        for warning in diagnosis.warnings[:room]
+    ]
+
+
+def _also(cause: Cause) -> str:
+    return f"also: {cause.cause}\n  {_brief(cause)}"
+
+
+def _brief(evidence: Evidence) -> str:
+    return f"{evidence.place}: {shorten(evidence.line, 120, placeholder=' ...')}"

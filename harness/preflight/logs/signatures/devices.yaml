@@ -1,0 +1,144 @@
+# Chips that are busy, missing or faulty.
+
+- id: tpu_lockfile
+  any_level: true
+  match:
+    - already in use by another process probably owned by another user
+    - error when accessing libtpu multi-process lockfile
+    - libtpu_lockfile ... Permission denied
+  cause: Another account's process has the TPU, or an aborted one left its lock file behind.
+  fix: >-
+    Look for a holder with `sudo lsof -w /dev/accel* /dev/vfio/*`. If there is none,
+    `sudo rm /tmp/libtpu_lockfile`.
+
+- id: tpu_busy
+  any_level: true
+  match:
+    - open(/dev/accel<n>) ... Operation not permitted
+    - "PERMISSION_DENIED: open(/dev/accel<n>)"
+    - /dev/accel<n> ... Device or resource busy
+    - /dev/vfio ... Device or resource busy
+    - TPU is already in use by
+    - libtpu.so ... already in use by
+    - libtpu.so already in used by
+  unless: ["open(/dev/accel<n>): Permission denied"]
+  cause: >-
+    Another process holds the TPU: a leftover or parallel job, or this job's own parent if it touched a
+    device before starting workers.
+  fix: >-
+    Find it with `harness doctor` or `sudo lsof -w /dev/accel* /dev/vfio/*`, and end it. Do not use jax,
+    tensorflow or a device in the parent.
+
+- id: tpu_permission
+  match: [/dev/accel<n> ... Permission denied, /dev/vfio ... Permission denied, /dev/vfio ... not permitted]
+  cause: This account or container may not open the TPU's device files.
+  fix: Give it read and write access to /dev/accel* or /dev/vfio/*. In Docker, use --privileged.
+
+- id: tpu_mmap
+  match: [Couldn't mmap]
+  cause: libtpu could not map a chip's memory. A low limit on locked memory is one possible reason.
+  fix: >-
+    Try `ulimit -l unlimited` (Docker: --privileged --ulimit memlock=-1), and check that the VM's image
+    is the one for this TPU generation.
+
+- id: tpu_topology
+  match: [Failed to get global TPU topology]
+  cause: >-
+    libtpu cannot reach all chips of the slice: the VM's image has no driver for them, a container
+    hides them, or other hosts are not running.
+  fix: >-
+    Use the image for this generation (v2-alpha-tpuv6e for v6e), run Docker with --privileged
+    --net=host, and start every host. `harness doctor` tells these apart.
+
+- id: tpu_missing
+  match:
+    - No TPU Platform available
+    - No TPU devices found
+    - No jellyfish device found
+    - No ba16c7433 device found
+    - TpuPlatform is not available
+    - Could not find registered platform with name "tpu"
+    - /dev/accel<n> ... No such file or directory
+    - /dev/vfio ... No such file or directory
+    - Backend 'tpu' is not in the list of known backends
+    - Unknown backend tpu
+  cause: The runtime sees no TPU on this machine.
+  fix: >-
+    Check that this is the TPU VM itself, and that /dev/accel* or /dev/vfio/* exist (Docker needs
+    --privileged). If they are gone after a restart, create the VM anew.
+
+- id: tpu_preempted
+  any_level: true
+  match: [TPU ... has been preempted, TPU ... was preempted, state ... PREEMPTED, Received preemption notice]
+  cause: The TPU was preempted.
+  fix: Create it again, and resume from the last checkpoint.
+
+- id: tpu_fault
+  match:
+    - Core halted unexpectedly
+    - Program or fatal error occurred
+    - Accelerator device halted prematurely
+    - TPU ... unhealthy
+    - TPU ... uncorrectable
+    - ICI link ... down
+    - SLICE_FAILURE
+    - TPU driver ... bad state
+  cause: >-
+    A TPU core stopped while it ran a program: from a bad access or assertion in it, ranks that run
+    different programs, or a faulty chip.
+  fix: >-
+    Check that all hosts run the same code on the same shapes, with indices in range. If it moves from
+    run to run or stays on one host, create the slice anew.
+
+- id: device_assert
+  match:
+    - device-side assert triggered
+    - Assertion srcIndex < srcSelectDimSize failed
+    - Assertion ... index out of bounds ... failed
+  cause: A kernel met an index out of range, such as a token id or position beyond the model's tables.
+  fix: Check the tokenizer against the vocabulary, and the length against the context window.
+
+- id: gpu_build
+  match:
+    - no kernel image is available for execution
+    - CUDA driver version is insufficient
+    - NVIDIA driver on your system is too old
+    - the provided PTX was compiled with an unsupported toolchain
+    - only supports Ampere GPUs or newer
+    - only supported on GPUs with compute capability
+  cause: The package's GPU kernels do not fit this GPU or its driver.
+  fix: Install a build for this GPU and CUDA driver, or upgrade the driver.
+
+- id: gpu_fault
+  match:
+    - illegal memory access
+    - CUDA_ERROR_ILLEGAL_ADDRESS
+    - CUDA_ERROR_LAUNCH_FAILED
+    - unspecified launch failure
+    - "CUDA error: misaligned address"
+    - an illegal instruction was encountered
+    - uncorrectable ECC error
+    - uncorrectable NVLink error
+    - GPU has fallen off the bus
+    - CUBLAS_STATUS_EXECUTION_FAILED
+    - Memory access fault by GPU
+  cause: A device fault ended a shard, from a bug in a kernel or from faulty hardware.
+  fix: >-
+    Restart all shards. Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and look for Xid errors in
+    dmesg.
+
+- id: tpu_init
+  rank: symptom
+  match:
+    - TPU initialization failed
+    - Unable to initialize backend 'tpu'
+    - Failed to initialize TPU
+    - TPU platform initialization failed
+  cause: libtpu could not start. The rest of this line, and /tmp/tpu_logs, say more.
+  fix: Run `harness doctor` on every host, to check the chips, their holders and libtpu's version.
+
+- id: tpu_logs
+  rank: warning
+  match: [Could not open the log file '/tmp/tpu_logs]
+  cause: libtpu cannot write to /tmp/tpu_logs, which belongs to another account. It is only noise.
+  fix: Run `sudo chmod -R a+rwX /tmp/tpu_logs`, or point TPU_LOG_DIR at a folder of your own.

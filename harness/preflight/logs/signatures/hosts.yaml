@@ -1,0 +1,137 @@
+# Meshes, pods, ports and the services that a job dials.
+
+- id: xrt_master_left
+  match: &mesh_timeout
+    - Failed to connect to client mesh master
+    - Failed to retrieve mesh configuration
+  # Only a rank that got past the mesh's set-up can print these.
+  after:
+    - Finished training
+    - Finished
+    - Training complete
+    - Training completed
+    - Training done
+    - "rank <n> ... done"
+    - "ordinal <n> ... done"
+    - "process <n> ... done"
+    - "core <n> ... done"
+    - exited with code 0
+    - exit code 0
+    - Using CPU
+    - Max Accuracy
+    - "loss: <n>"
+    - "device=xla:<n>"
+  cause: >-
+    The master (ordinal 0) finished and left early, taking XRT's mesh service with it before the other
+    ranks had connected. This is not a network fault.
+  fix: >-
+    Call xm.rendezvous() at the start and at the end of the worker function. If the master ran only a
+    tiny CPU job, check that the TPU option (such as --use-tpu) took effect.
+
+- id: xrt_mesh
+  match: *mesh_timeout
+  cause: >-
+    XRT's mesh master (ordinal 0) did not answer. Either it returned or crashed early, or it never
+    reached the TPU that XRT_TPU_CONFIG names.
+  fix: >-
+    Call xm.rendezvous() at the start and at the end of the worker function, and test XRT_TPU_CONFIG's
+    endpoint with `harness doctor python=PATH`.
+
+- id: topology_variables
+  match:
+    - "Expected <n> worker addresses, got"
+    - Invalid --deepsea_slice_builder
+    - Invalid ... slice_builder_worker_addresses
+    - Could not find SliceBuilder port
+    - Invalid TPU_ ... BOUNDS
+    - KeyError ... ACCELERATOR_TYPE
+  cause: The TPU_* variables describe another topology than the one being started.
+  fix: >-
+    unset TPU_PROCESS_ADDRESSES CLOUD_TPU_TASK_ID (Kaggle presets both), and check TPU_WORKER_HOSTNAMES
+    and the bounds with `harness doctor`.
+
+- id: metadata
+  match:
+    - HTTPConnectionPool(host='metadata.google.internal'
+    - Failed to get TPU metadata
+    - Getting metadata ... failed
+    - Error ... metadata.google.internal/computeMetadata
+  unless: [Compute Engine Metadata server unavailable, authentication bearer token]
+  cause: The cloud metadata server, which gives the TPU's topology, did not answer or lacks the key.
+  fix: >-
+    Retry, and in Docker use --net=host. Or set TPU_SKIP_MDS_QUERY=1 with TPU_ACCELERATOR_TYPE,
+    TPU_WORKER_ID, TPU_WORKER_HOSTNAMES, TPU_HOST_BOUNDS and TPU_CHIPS_PER_HOST_BOUNDS.
+
+- id: port_in_use
+  match: [Address already in use, EADDRINUSE, port is already allocated]
+  cause: A port is taken, by an earlier job or by another rank of this one.
+  fix: >-
+    Find its owner with `ss -ltnp` and end it, or choose another port (MASTER_PORT). Let only one rank
+    start a server.
+
+- id: redis_down
+  match:
+    - "connecting to ... 6379 ... Connection refused"
+    - "Error <n> connecting to ... 6379"
+    - Connection refused ... 6379
+    - 6379 ... Connection refused
+    - Connect call failed ... 6379
+    - redis.exceptions.ConnectionError
+    - Could not connect to Redis
+  cause: The job needs a Redis server, and none answers at that address.
+  fix: >-
+    Start one (`redis-server`), or correct the address. preflight.services=[redis://HOST:6379] tests it
+    before any weights load.
+
+- id: pod_incomplete
+  rank: symptom
+  any_level: true
+  match:
+    - Did you run your code on all TPU hosts
+    - TPU backend initialization is taking more than
+    - Failed to establish SliceBuilder grpc channel
+    - Timed out ... waiting for clients
+    - Timed out initializing process group
+    - clients joined
+  cause: This host waited for others that were not started, or that crashed at start-up.
+  fix: >-
+    Start the same command on every host at once (`harness pod`, or gcloud's --worker=all). If you did,
+    read the other hosts' logs.
+
+- id: coordinator_unreachable
+  rank: symptom
+  match:
+    - "DEADLINE_EXCEEDED: Deadline Exceeded"
+    - DEADLINE_EXCEEDED ... RegisterTask
+    - DEADLINE_EXCEEDED ... Barrier timed out
+    - DEADLINE_EXCEEDED ... coordination
+    - DEADLINE_EXCEEDED ... GetKeyValue
+    - Connect() timed out after
+    - The client socket has timed out
+    - client socket has failed to connect to any network address
+  cause: >-
+    The hosts did not all reach the coordinator in time. Its port is blocked, its address is wrong, or a
+    host is not running.
+  fix: >-
+    Start every host, and open the ports between them: 8476 and up, and 8482 from jax 0.8.1.
+    `harness doctor` on all hosts tests the mesh's ports.
+
+- id: unresolved_name
+  rank: symptom
+  match:
+    - Name or service not known
+    - Temporary failure in name resolution
+    - DNS resolution failed
+    - Unable to find address for
+  cause: A host name or a network interface could not be resolved.
+  fix: Correct the name or add it to /etc/hosts. For gloo, set GLOO_SOCKET_IFNAME.
+
+- id: collective_timeout
+  rank: symptom
+  match:
+    - Watchdog caught collective operation timeout
+    - "Timed out waiting <n>ms for"
+    - failed to pass monitoredBarrier
+    - Socket Timeout
+  cause: A collective timed out, because one rank hung, died or took another branch.
+  fix: Read the log of the rank that does not report this. Every rank must make the same collective calls.

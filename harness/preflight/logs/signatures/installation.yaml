@@ -1,0 +1,184 @@
+# Packages and system libraries that do not fit each other.
+
+- id: torch_abi
+  match:
+    - _XLAC ... undefined symbol
+    - torch_xla ... undefined symbol
+  cause: torch and torch_xla come from different releases or builds.
+  fix: >-
+    Install the same major.minor of both, such as `pip install torch==2.9.0 torch-xla==2.9.0`.
+    Nightlies must be of the same day. `harness doctor` names the two versions.
+
+- id: undefined_symbol
+  match:
+    - "undefined symbol:"
+    - operator torchvision::nms does not exist
+    - Couldn't load custom C++ ops
+  unless: [Failed to load image Python extension]
+  cause: >-
+    A compiled package (torch_xla, or the one on this line) was built for another release of torch,
+    or of a library that it links.
+  fix: >-
+    Install the build that matches your torch. torch and torch_xla need the same major.minor, as in
+    `pip install torch==2.9.0 torch-xla==2.9.0 torchvision==0.24.0`.
+
+- id: libpython
+  match:
+    - "libpython<n>.<n>.so ... cannot open shared object"
+    - "libpython<n>.<n>m.so ... cannot open shared object"
+    - "ImportError ... libpython<n>"
+  cause: torch_xla links Python's shared library, which is not on the loader's path.
+  fix: >-
+    export LD_LIBRARY_PATH="$(python -c 'import sys; print(sys.base_prefix)')/lib:$LD_LIBRARY_PATH".
+    If libpython is not there, install it (apt install libpython3.X).
+
+- id: libstdcxx
+  match: ["GLIBCXX_<n> ... not found", "CXXABI_<n> ... not found"]
+  cause: The libstdc++ that was loaded (its path is on this line) is older than the package needs.
+  fix: >-
+    In conda, `conda install -c conda-forge libstdcxx-ng`; otherwise use a newer OS image.
+    torch_xla 2.9 needs GLIBCXX 3.4.30.
+
+- id: glibc
+  match: ["GLIBC_<n> ... not found"]
+  cause: The host's glibc is older than the wheel needs, whatever the wheel's tag says.
+  fix: >-
+    Use a newer OS image or container, such as Ubuntu 22.04. torch_xla 2.9 needs glibc 2.35, and 2.1
+    to 2.8 need 2.30.
+
+- id: libtpu_version
+  match:
+    - Mismatched PJRT plugin
+    - "Unexpected PJRT_ ... size: expected"
+    - Unexpected PJRT_ ... Args size
+    - Unexpected PJRT_Api size
+    - plugin PJRT API version ... older than
+    - plugin is likely built with a later version than the framework
+    - requires a libtpu version
+    - libtpu ... is too old
+    - Failed to deserialize the Mosaic module
+    - not available in this library ... libtpu
+    - Tpu ... not available in this library
+  cause: The libtpu that was loaded does not match the framework's release.
+  fix: >-
+    Install the libtpu that it pins: `pip install 'torch_xla[tpu]==VERSION'` (or 'jax[tpu]'). Remove
+    other copies (libtpu-nightly, TPU tensorflow) and unset TPU_LIBRARY_PATH.
+
+- id: libtpu_missing
+  match:
+    - libtpu.so ... cannot open shared object
+    - Failed to open ... libtpu.so
+    - No module named 'libtpu'
+    - libtpu not found
+  cause: libtpu, the TPU's runtime library, is not installed or not where TPU_LIBRARY_PATH says.
+  fix: "`pip install 'torch_xla[tpu]==VERSION'` (or 'jax[tpu]'), and unset TPU_LIBRARY_PATH."
+
+- id: shared_library
+  match: [cannot open shared object file]
+  unless: [dlerror, Could not load dynamic library, cannot be preloaded, Failed to load image]
+  cause: A system library that a package links is missing, or not on the loader's path.
+  fix: >-
+    Install the library on this line or add its folder to LD_LIBRARY_PATH. If it is a CUDA library
+    and the host has no GPU, install the package's CPU or TPU build.
+
+- id: protobuf
+  match:
+    - Descriptors cannot not be created directly
+    - Descriptors cannot be created directly
+    - cannot import name ... from 'google.protobuf
+    - Detected ... Protobuf Gencode/Runtime
+    - "'MessageFactory' object has no attribute 'GetPrototype'"
+    - Couldn't build proto file into descriptor pool
+    - module 'google.protobuf ... has no attribute
+  cause: A package's generated protobuf code does not fit the installed protobuf.
+  fix: >-
+    Upgrade the package in the traceback, or install the protobuf that it needs (for old generated
+    code, `pip install 'protobuf<3.21'`). `harness doctor` names both sides of a conflict.
+
+- id: numpy_abi
+  match:
+    - compiled using NumPy 1.x cannot be run in
+    - numpy.dtype size changed
+    - numpy.ndarray size changed
+    - _ARRAY_API not found
+    - multiarray failed to import
+    - module compiled against API version
+    - "RuntimeError: Numpy is not available"
+    - was removed in the NumPy 2.0 release
+  cause: A package was built for another release of NumPy.
+  fix: Upgrade the package in the traceback or, for torch before 2.3, `pip install 'numpy<2'`.
+
+- id: jaxlib_version
+  match:
+    - jaxlib is version ... requires version
+    - jaxlib version ... incompatible with jax version
+    - jax requires jaxlib to be installed
+  cause: jax and jaxlib come from different releases.
+  fix: "Install them together: `pip install 'jax[tpu]==VERSION'`, or jax alone beside torch_xla."
+
+- id: xla_api_removed
+  match:
+    - module 'torch_xla ... has no attribute
+    - cannot import name ... from 'torch_xla
+    - No module named 'torch_xla.core
+    - No module named 'torch_xla.distributed
+    - No module named 'torch_xla.experimental
+    - No module named 'torch_xla.runtime
+    - No module named torch_xla_py
+  cause: The code uses a part of torch_xla that the installed release does not have.
+  fix: >-
+    Upgrade the library in the traceback, or install the torch_xla that it was written for. From 2.7,
+    xm.xrt_world_size and xm.get_ordinal are xr.world_size and xr.global_ordinal.
+
+- id: missing_module
+  match: [No module named]
+  cause: A package is not installed for the interpreter that ran the job.
+  fix: Install it with that interpreter's own `python -m pip install`, on every host.
+
+- id: package_api
+  match:
+    - "ImportError: cannot import name"
+    - "AttributeError: module ... has no attribute"
+    - "AttributeError: jax ... was removed"
+  cause: One package uses a name that the installed release of another does not have.
+  fix: >-
+    Install releases of the same period for the two packages in the traceback. `harness doctor` lists
+    the requirements that are not met.
+
+- id: requirements_conflict
+  match:
+    - ResolutionImpossible
+    - because these package versions have conflicting dependencies
+    - pkg_resources.ContextualVersionConflict
+    - pkg_resources.VersionConflict
+    - is required for a normal functioning of this module
+  cause: Two packages need different versions of a third.
+  fix: Relax one of the pins, or use two environments. `harness doctor` names both sides.
+
+- id: no_wheel
+  match:
+    - No matching distribution found for
+    - Could not find a version that satisfies the requirement
+    - is not a supported wheel on this platform
+  cause: pip has no build of this release for this Python, glibc or index.
+  fix: >-
+    Use a Python that the release supports (3.10 to 3.12 for torch_xla 2.9 with libtpu). torch_xla 2.1
+    to 2.6 need Google's `-f` links for libtpu-nightly.
+
+- id: pip_conflict
+  rank: warning
+  match: [requires ... but you have ... which is incompatible]
+  cause: pip left a package's requirement unmet, which matters only if the job imports it.
+  fix: "`harness doctor` names both sides, and a version that suits both if there is one."
+
+- id: xla_api_deprecated
+  rank: warning
+  match: [xrt_world_size() will be removed, get_ordinal() will be removed]
+  cause: The code calls xm.xrt_world_size or xm.get_ordinal, which torch_xla 2.7 removes.
+  fix: Use world_size and global_ordinal of torch_xla.runtime, or upgrade the library that calls them.
+
+- id: tensorflow_installed
+  rank: warning
+  match: [tensorflow can conflict with torch-xla]
+  cause: tensorflow is installed, and its TPU build takes the chips as soon as it is imported.
+  fix: pip uninstall -y tensorflow && pip install tensorflow-cpu

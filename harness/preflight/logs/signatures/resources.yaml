@@ -1,0 +1,118 @@
+# Memory, disk and limits of the host.
+
+- id: shared_memory
+  match:
+    - "is killed by signal: Bus error"
+    - insufficient shared memory
+    - out of shared memory
+    - unable to write to file </torch_
+    - unable to allocate shared memory
+    - Error while creating shared memory segment
+    - /dev/shm ... No space left on device
+  cause: Shared memory (/dev/shm) ran out.
+  fix: Enlarge it (Docker, --shm-size=16G; Kubernetes, a Memory emptyDir), or use fewer loader workers.
+
+- id: kernel_memory
+  match: [memory in memory space vmem, memory in memory space smem]
+  cause: One kernel needs more of the TPU's on-chip memory than there is.
+  fix: Use smaller blocks in that kernel, or raise --xla_tpu_scoped_vmem_limit_kib in LIBTPU_INIT_ARGS.
+
+- id: device_memory
+  match:
+    - Ran out of memory in memory space hbm
+    - Exceeded hbm capacity
+    - "Resource exhausted: Failed to allocate"
+    - "Resource exhausted: Out of memory"
+    - "Resource exhausted: OOM"
+    - Resource exhausted ... Attempting to allocate
+    - Resource exhausted ... Attempting to reserve
+    - Resource exhausted ... would exceed memory
+    - Resource exhausted ... HBM
+    - Attempting to allocate ... That was not possible
+    - Attempting to reserve ... That was not possible
+    - CUDA out of memory
+    - HIP out of memory
+    - "CUDA error: out of memory"
+    - "CUDA runtime error: out of memory"
+    - Cuda failure ... out of memory
+    - CUDA_ERROR_OUT_OF_MEMORY
+    - CUBLAS_STATUS_ALLOC_FAILED
+    - torch.OutOfMemoryError
+    - cuda.OutOfMemoryError
+  cause: A device ran out of memory.
+  fix: >-
+    Lower the batch size or the sequence length, use bf16, or shard the model over more devices. Check
+    that no other process holds memory on it.
+
+- id: host_memory
+  any_level: true
+  match:
+    - "Out of memory: Killed process"
+    - "Out of memory: Kill process"
+    - invoked oom-killer
+    - oom-kill event
+    - OOMKilled
+    - "DefaultCPUAllocator: can't allocate memory"
+    - "DefaultCPUAllocator: not enough memory"
+    - Cannot allocate memory
+    - std::bad_alloc
+    - MemoryError
+    - _ArrayMemoryError
+    - node running low on memory
+    - tried to allocate more memory than is available
+    - crashed after using all available RAM
+  unless: [OOMKilled false, static TLS block]
+  cause: The host ran out of memory.
+  fix: &less_host_memory >-
+    Each process holds its own copy of model and data: use fewer processes or loader workers, load
+    weights shard by shard, or raise the container's limit.
+
+- id: open_files
+  match: [Too many open files, received 0 items of ancdata]
+  cause: The process reached its limit on open files.
+  fix: Raise it with `ulimit -n 65536`, or use fewer loader workers.
+
+- id: threads
+  match: [can't start new thread, pthread_create ... failed, "fork ... Resource temporarily unavailable"]
+  cause: The host refused another thread or process.
+  fix: Raise `ulimit -u` or the container's pids limit, or lower OMP_NUM_THREADS and the loader workers.
+
+- id: disk_full
+  match: [No space left on device, Disk quota exceeded, PytorchStreamWriter failed writing file]
+  cause: A disk is full.
+  fix: Free space (`df -h`), or move the output and the caches (HF_HOME, TMPDIR) to a larger disk.
+
+- id: killed
+  rank: symptom
+  any_level: true
+  match:
+    - "return code = -9"
+    - "returncode: -9"
+    - "exitcode: -9"
+    - exit code -9
+    - exit code 137
+    - exited with code 137
+    - exit status 137
+    - signal 9
+    - signal SIGKILL
+    - by SIGKILL
+    - "Signals.SIGKILL"
+    - "killed by signal: Killed"
+    - "line <n>: <n> Killed"
+  unless: [sending, forcefully exiting]
+  cause: A process was killed with SIGKILL, most often by the kernel because the host ran out of memory.
+  fix: *less_host_memory
+
+- id: segfault
+  rank: symptom
+  match: [SIGSEGV, Segmentation fault, "exitcode: -11", "return code = -11", exit code 139, signal 11]
+  cause: Native code crashed with a segmentation fault.
+  fix: >-
+    Check torch, torch_xla and libtpu with `harness doctor`, and remove TPU tensorflow. With SPMD, call
+    use_spmd() before touching a device. PYTHONFAULTHANDLER=1 shows where it happened.
+
+- id: failed_check
+  rank: symptom
+  match: ["Check failed:", RET_CHECK failure, Non-OK-status]
+  cause: An internal check of the runtime failed. The rest of this line is its reason.
+  fix: Rule out mismatched versions with `harness doctor`. If they match, report this line upstream.

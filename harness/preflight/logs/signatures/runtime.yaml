@@ -1,0 +1,143 @@
+# The choice of runtime, its variables, and the use of spawn.
+
+- id: xla_flags
+  match: [Unknown flag in XLA_FLAGS, Unknown flags in XLA_FLAGS, Flag parsing failed in XLA_FLAGS]
+  cause: XLA_FLAGS holds a flag that this build of XLA does not know, which aborts the process.
+  fix: Move TPU compiler flags (--xla_tpu_*) to LIBTPU_INIT_ARGS, and remove any other that it names.
+
+- id: libtpu_flags
+  match: [Unknown command line flag 'xla, Illegal value ... specified for flag 'xla]
+  cause: LIBTPU_INIT_ARGS holds a flag or a value that this libtpu does not know.
+  fix: Remove that flag from LIBTPU_INIT_ARGS, or install the libtpu that it was written for.
+
+- id: cpu_collectives
+  match:
+    - This thread has been waiting for ... may be stuck ... threads to join the rendezvous
+    - This thread has been waiting for ... RendezvousKey
+    - Termination timeout for ... RendezvousKey
+    - Termination timeout ... exceeded. Exiting to ensure a consistent program state
+  cause: >-
+    XLA's CPU runtime gave up on a collective that not every device joined. On several CPU devices, a
+    script's own collectives end this way, and so does a rank that failed or left before one.
+  fix: >-
+    Run the script on one CPU device (runtime.devices=1, or CPU_NUM_DEVICES=1) or on a TPU, where this
+    limit does not exist.
+
+- id: xrt_unconfigured
+  match: [Missing XLA configuration]
+  cause: This torch_xla uses XRT, and no variable tells it where the device is.
+  fix: >-
+    On a TPU VM, export XRT_TPU_CONFIG='localservice;0;localhost:51011'; for a TPU Node,
+    'tpu_worker;0;IP:8470'. From torch_xla 2.0, export PJRT_DEVICE=TPU instead.
+
+- id: pjrt_device
+  match:
+    - $PJRT_DEVICE is not set
+    - No PjRtPlugin registered for
+    - Unknown PJRT_DEVICE
+    - Invalid PJRT_DEVICE
+  cause: PJRT_DEVICE is empty, or names a device that this torch_xla does not have.
+  fix: export PJRT_DEVICE=TPU (or CPU), in capitals, before torch_xla is imported.
+
+- id: nprocs
+  match: [Unsupported nprocs, The number of devices must be either 1 or]
+  cause: The launcher gives xmp.spawn a number of processes that the runtime does not accept.
+  fix: >-
+    Pass nprocs=None for all devices, or 1. If a library such as accelerate passes it, upgrade that
+    library.
+
+- id: runtime_initialized
+  match:
+    - Runtime is already initialized
+    - InitializeComputationClient() can only be called once
+    - Cannot replicate if number of devices ... is different from
+  cause: The XLA runtime was started in the parent, before xmp.spawn, or started twice.
+  fix: >-
+    Move every call that touches or lists devices into the spawned function. In a notebook, restart the
+    kernel first.
+
+- id: spmd_order
+  after: [use_spmd, Replicating tensors already initialized on non-virtual XLA device]
+  rank: symptom
+  match: [SIGSEGV, Segmentation fault]
+  cause: The process crashed with SPMD on, as it does if a device was touched before use_spmd().
+  fix: Call xr.use_spmd() first, before seeding and before asking for a device.
+
+- id: spmd_mesh
+  match:
+    - Number of device IDs ... must match
+    - Number of devices ... must equal the product of mesh_shape
+    - Number of devices ... must be >= the product of mesh_shape
+    - does not match the product of the parallelism
+    - Please enable SPMD via
+    - SPMD is not supported with
+  cause: The SPMD mesh, or the launch mode, does not fit the devices of this job.
+  fix: >-
+    Make the mesh's axes multiply to the number of devices in the slice. Call xr.use_spmd() first, in
+    one process per host and without xmp.spawn.
+
+- id: not_picklable
+  match:
+    - PicklingError
+    - Can't pickle
+    - "TypeError: cannot pickle"
+    - Can't get attribute ... on <module '__main__'
+    - Can't get attribute ... on <module '__mp_main__'
+    - Can't get local object
+  cause: The worker function, or one of its arguments, cannot be sent to a new process.
+  fix: >-
+    Define the function at the top level of an importable module, not in __main__ or a notebook, and
+    pass it plain data. In a notebook, use start_method='fork'.
+
+- id: main_guard
+  match: [An attempt has been made to start a new process before]
+  cause: Each worker imports the script again, and so starts workers of its own.
+  fix: Put the call to spawn under `if __name__ == '__main__':`.
+
+- id: device_placement
+  match:
+    - Input tensor is not an XLA tensor
+    - Expected XLA tensor. Got
+    - Expected all tensors to be on the same device
+    - Torch not compiled with CUDA enabled
+    - Found no NVIDIA driver on your system
+  cause: A tensor or a model is on another device than the one that the job runs on.
+  fix: Move the model and every input with .to(device), and remove any hard-coded .cuda().
+
+- id: not_compilable
+  rank: symptom
+  match:
+    - "Error: UNIMPLEMENTED:"
+    - "XlaRuntimeError: UNIMPLEMENTED"
+    - "RuntimeError ... UNIMPLEMENTED:"
+    - "RuntimeError ... Unimplemented:"
+    - Mosaic failed to compile TPU kernel
+    - Error while lowering
+  cause: XLA cannot compile an operation with these types or shapes for this device.
+  fix: Change the operation that it names (64-bit and complex types are common), or try a newer release.
+
+- id: non_finite
+  rank: symptom
+  any_level: true
+  match:
+    - "loss: nan"
+    - loss is nan
+    - probability tensor contains either inf, nan
+    - invalid value (nan) encountered in
+  unless: [if, when, whether]
+  cause: The model's numbers became NaN or infinite.
+  fix: >-
+    Use bf16 or fp32 instead of fp16, lower the learning rate, and check that every weight was loaded
+    and that the input is finite.
+
+- id: xrt_ignored
+  rank: warning
+  match: [PJRT is now the default runtime]
+  cause: This torch_xla runs on PJRT, so XRT_TPU_CONFIG and other XRT variables have no effect.
+  fix: Unset the XRT_ variables and export PJRT_DEVICE=TPU. A remote TPU Node needs torch_xla 2.0 or older.
+
+- id: cpu_fallback
+  rank: warning
+  match: [Defaulting to PJRT_DEVICE=CPU, "No GPU/TPU found, falling back to CPU"]
+  cause: The framework found no TPU or no libtpu, and ran on the CPU.
+  fix: If a TPU was meant, install the [tpu] extra and run `harness doctor runtime.device=tpu`.

@@ -1,0 +1,87 @@
+# Models, their weights, and how they are split over shards.
+
+- id: shards_do_not_divide
+  match:
+    - must be divisible by num_shards
+    - heads ... must be divisible by
+    - heads ... not divisible by
+    - must be divisible by tensor parallel
+    - is not divisible by ... shards
+    - "AssertionError: <n> is not divisible by <n>"
+    - should be divisible by ... but it is equal to
+    - head_num ... tensor_para ... == 0
+  cause: The model's heads, or another of its dimensions, cannot be split evenly over this many shards.
+  fix: Choose a number of shards that divides the size on this line (GPT-J 6B has 16 heads).
+
+- id: shard_count
+  match:
+    - Assertion ... tensor_para_size
+    - Assertion ... pipeline_para_size
+    - tensor_para_size ... must equal
+    - tensor_para_size ... world_size
+    - Loading a checkpoint for MP=<n> but world size is
+    - number of required ... exceeds the total number of available
+    - World size ... is larger than the number of available
+    - invalid device ordinal
+    - Duplicate GPU detected
+    - sharded is true but only found
+  cause: The number of shards differs from the number of devices that the job can see.
+  fix: Make that many devices visible, or set the parallel size (and split the checkpoint) to match them.
+
+- id: kv_cache
+  match:
+    - larger than the maximum number of tokens that can be stored in KV cache
+    - No available memory for the cache blocks
+    - larger than the available KV cache memory
+    - Not enough memory to handle ... tokens
+    - Free memory on device ... is less than desired
+  cause: After the weights, the device has too little memory left for the attention cache.
+  fix: Lower the context length or the tokens per batch, give the server more memory, or add shards.
+
+- id: context_length
+  rank: symptom
+  match:
+    - maximum context length is
+    - inputs tokens + max_new_tokens must be
+    - "inputs must have less than <n> tokens"
+    - longer than the maximum model length
+    - max_model_len ... is greater than the derived
+  cause: The prompt and the tokens asked for are together longer than the model's context.
+  fix: Shorten the prompt or lower max_tokens, and count with the server's own tokenizer.
+
+- id: damaged_weights
+  match:
+    - Error while deserializing header
+    - PytorchStreamReader failed reading
+    - invalid load key
+    - pickle data was truncated
+  cause: A weights file is cut short, or is a Git LFS pointer and not the file.
+  fix: Download it again (`git lfs pull`), and compare its size with the source's.
+
+- id: weights_mismatch
+  match:
+    - size mismatch for ... copying a param
+    - Missing key(s) in state_dict
+    - Unexpected key(s) in state_dict
+    - "RuntimeError: weight ... does not exist"
+  cause: The checkpoint does not fit the model that the config describes.
+  fix: Use the config, format and shard count that the checkpoint was saved with.
+
+- id: model_access
+  match:
+    - GatedRepoError
+    - Cannot access gated repo
+    - trying to access a gated repo
+    - RepositoryNotFoundError
+    - is not a local folder and is not a valid model identifier
+  cause: The model's name is wrong, or this account may not download it.
+  fix: Check the name, accept the model's licence, and set HF_TOKEN on every host.
+
+- id: model_unsupported
+  match:
+    - Unsupported model type
+    - Model architectures ... are not supported
+    - does not recognize this architecture
+    - sharded is not supported for
+  cause: This release of the server does not support the model's architecture, or cannot shard it.
+  fix: Upgrade the server and transformers, or run the model on one shard.
