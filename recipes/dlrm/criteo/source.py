@@ -1,0 +1,153 @@
+"""Opens a user's file and works out from its first lines how it is laid out."""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from harness.errors import InputError
+from harness.units import plural
+from recipes.dlrm.criteo.layout import DENSE, EXPECTED, FIELDS, MISSING, NoLabels, columns_by_name
+
+LONGEST_LINE = 65_536
+SEPARATORS = "\t,;| "
+BLANK = SEPARATORS + '"\x1a'
+SAMPLE_LINES = 100
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?(e[-+]?\d+)?|true|false", re.IGNORECASE)
+_LABEL = re.compile(r"[01]([.,]0*)?|true|false", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class TextLayout:
+    separator: str
+    width: int
+    columns: list[int]  # Of each of FIELDS.
+    header: str | None = None
+    lines_before_rows: int = 0
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports a failure to read `path` as the user's to fix."""
+    try:
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(
+            f"{path} is a damaged or incomplete gzip file ({error}). Download or copy it again."
+        ) from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror or error}. Check the path and its permissions."
+        ) from error
+
+
+def _starts_with(path: Path, magic: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(magic)) == magic
+
+
+def is_parquet(path: Path) -> bool:
+    return _starts_with(path, b"PAR1")
+
+
+def is_gzip(path: Path) -> bool:
+    return _starts_with(path, b"\x1f\x8b")
+
+
+def open_text(path: Path) -> TextIO:
+    # A stray byte is replaced, so that it is reported with its line and field like any bad value.
+    stream = gzip.GzipFile(path) if is_gzip(path) else path.open("rb")
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="replace")
+
+
+def split_line(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
+
+
+def line_too_long(path: Path, number: int) -> InputError:
+    return InputError(
+        f"{path}, line {number}: longer than {LONGEST_LINE:,} characters. "
+        f"Each row needs a line of its own. {EXPECTED}"
+    )
+
+
+def text_layout(path: Path) -> TextLayout | None:
+    """None for a file that holds nothing but blank lines."""
+    lines = _first_lines(path)
+    if not lines:
+        return None
+    # Spaces may also pad fields, so they separate only where nothing else does.
+    counts = {mark: max(line.count(mark) for line in lines.values()) for mark in SEPARATORS}
+    separator = next(
+        (mark for mark in SEPARATORS if counts[mark] >= len(FIELDS) - 2),
+        max(SEPARATORS, key=counts.__getitem__),
+    )
+    rows = {number: split_line(line, separator) for number, line in lines.items()}
+    for number, cells in rows.items():
+        if _is_header(cells):
+            columns = columns_by_name(path, cells)
+            return TextLayout(separator, len(cells), columns, lines[number], number)
+        if any(_NUMBER.fullmatch(cell) for cell in cells[:2]):
+            break  # A title may stand above the header, but rows may not.
+    return _layout_without_header(path, separator, rows)
+
+
+def _first_lines(path: Path) -> dict[int, str]:
+    """The first lines that are not blank, by line number."""
+    lines = {}
+    with reading(path), open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+            if "\0" in line:
+                raise InputError(
+                    f"{path} is not UTF-8 text, gzip of such text, or Parquet. If it is an archive "
+                    "(zip, tar), unpack it; if it is a workbook or UTF-16, save it as CSV in UTF-8."
+                )
+            if len(line) > LONGEST_LINE:
+                raise line_too_long(path, number)
+            if line.strip(BLANK + "\n"):
+                lines[number] = line.rstrip("\n")
+            if len(lines) == SAMPLE_LINES:
+                break
+    return lines
+
+
+def _is_header(cells: list[str]) -> bool:
+    if cells[-len(FIELDS) :] == [str(column) for column in range(len(FIELDS))]:
+        return True  # pandas numbers the columns that have no name.
+    # Most of where a row has numbers must be words, so that a broken first row is not passed over.
+    words = [
+        cell for cell in cells[: len(DENSE)] if cell not in MISSING and not _NUMBER.fullmatch(cell)
+    ]
+    return len(words) > len(DENSE) // 2
+
+
+def _layout_without_header(path: Path, separator: str, rows: dict[int, list[str]]) -> TextLayout:
+    fields = len(FIELDS)
+    widths = [len(cells) for cells in rows.values()]
+    width = fields if fields in widths else max(widths, key=widths.count)
+    sample = [cells for cells in rows.values() if len(cells) == width]
+    if width == fields + 1 and _starts_with_id(sample):
+        return TextLayout(separator, width, list(range(1, width)))
+    if width >= fields and not any(any(cells[fields:]) for cells in sample):
+        return TextLayout(separator, width, list(range(fields)))
+    if width == fields - 1 and not all(_LABEL.fullmatch(cells[0]) for cells in sample):
+        raise NoLabels(path)
+    raise InputError(
+        f"{path}, line {list(rows)[widths.index(width)]}: {plural(width, 'field')}. {EXPECTED} "
+        "Separate them with tabs or commas. A file with other columns too needs a header."
+    )
+
+
+def _starts_with_id(rows: list[list[str]]) -> bool:
+    """Tells an id before the label from a separator after the last field."""
+    firsts = [cells[0] for cells in rows]
+    if not all(_LABEL.fullmatch(cell) for cell in firsts if cell):
+        return len(set(firsts)) > len(firsts) // 2
+    # Only a file of a row or two can have ids that all look like labels.
+    return len(set(firsts)) == len(firsts) and all(_LABEL.fullmatch(cells[1]) for cells in rows)
