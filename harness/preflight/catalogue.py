@@ -1,0 +1,30 @@
+"""Every check id: for running the static checks, for `preflight.skip`, and for the docs."""
+
+from harness.preflight.checks import recipe, resources, runtime, versions
+from harness.preflight.checks.base import Check
+
+_MODULES = (versions, runtime, resources, recipe)
+
+# In the order of their definition, which is the order of the report.
+STATIC_CHECKS = [
+    member for module in _MODULES for member in vars(module).values() if isinstance(member, Check)
+]
+
+# These come from the roll call, the probe and the recipes.
+OTHER_CHECKS = {
+    "mesh.roll_call": "Every host of the pod has started, and none has failed its own checks.",
+    "mesh.agreement": "All hosts have the same versions, config, code and topology.",
+    "mesh.peer_ports": "The other hosts' mesh ports can be reached from this one.",
+    "resources.shared_storage": "On a pod, all hosts see the same checkpoint folder.",
+    "recipe.data": "The recipe's data is there, and has the expected form.",
+    "recipe.entry": "The script of `recipe.entry` exists and defines its function.",
+    "recipe.resume": "The checkpoint of `train.resume` exists and fits the recipe.",
+    "probe.import": "torch and torch_xla import, in a child process and under a deadline.",
+    "probe.numpy": "A tensor goes to NumPy and back unchanged.",
+    "probe.devices": "The runtime starts, with the expected kind and number of devices.",
+    "probe.collectives": "All-reduce and all-gather give known answers on every device.",
+}
+
+GROUPS = ("versions", "runtime", "devices", "mesh", "resources", "services", "recipe", "probe")
+
+DESCRIPTIONS = {check.id: check.description for check in STATIC_CHECKS} | OTHER_CHECKS

@@ -1,0 +1,113 @@
+"""What a check is given, and how it answers."""
+
+import inspect
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from harness.config.job import JobConfig, Needs
+from harness.placement import Placement
+from harness.preflight.facts.host import Claims, Facts
+from harness.preflight.findings import Finding
+from harness.preflight.pins import Pins
+from harness.preflight.placing import on_xrt
+
+Findings = Iterator[Finding]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    config: JobConfig
+    facts: Facts
+    placement: Placement
+    needs: Needs
+    claims: Claims
+    pins: Pins | None
+
+    @property
+    def env(self) -> dict[str, str]:
+        return self.facts.env
+
+    @property
+    def on_xla(self) -> bool:
+        return self.config.runtime.backend == "xla"
+
+    @property
+    def on_tpu(self) -> bool:
+        return self.on_xla and self.placement.device == "tpu"
+
+    @property
+    def on_xrt(self) -> bool:
+        return on_xrt(self.config, self.facts)
+
+    @property
+    def on_local_tpu(self) -> bool:
+        return self.on_tpu and not (self.on_xrt and self.facts.xrt.uses_tpu_node)
+
+    @property
+    def series(self) -> tuple[int, int]:
+        """Of torch_xla. Without one, variables are judged as a new release would take them."""
+        return self.facts.build.series if self.facts.build else (2, 9)
+
+    def install(self, *requirements: str) -> str:
+        return f"{self.facts.python.pip} install {shlex.join(requirements)}"
+
+    def uninstall(self, *names: str) -> str:
+        return f"{self.facts.python.pip} uninstall -y {shlex.join(names)}"
+
+    def setting(self, name: str) -> str:
+        """A variable as one would type it."""
+        return f"{name}={shlex.quote(self.env[name][:200])}"
+
+
+# A check leaves the id empty; `Check.run` fills it in.
+def ok(found: str) -> Finding:
+    return Finding("", "ok", found)
+
+
+def skip(found: str) -> Finding:
+    return Finding("", "skip", found)
+
+
+def warn(found: str, why: str, fix: str) -> Finding:
+    return Finding("", "warn", found, why, fix)
+
+
+def fail(found: str, why: str, fix: str) -> Finding:
+    return Finding("", "fail", found, why, fix)
+
+
+def fail_if(fatal: bool, found: str, why: str, fix: str) -> Finding:
+    """A failure where it stops this job, and a warning where it would only stop another."""
+    return (fail if fatal else warn)(found, why, fix)
+
+
+def listed(items: Iterable[object], most: int = 6) -> str:
+    words = [str(item) for item in items]
+    if len(words) > most:
+        words[most:] = [f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+@dataclass(frozen=True)
+class Check:
+    id: str
+    judge: Callable[[Case], Findings]
+    # Each finding is about another item, so good ones stand beside bad ones.
+    itemised: bool = False
+
+    @property
+    def description(self) -> str:
+        return " ".join((inspect.getdoc(self.judge) or "").split())
+
+    def run(self, case: Case) -> list[Finding]:
+        """Failures first. A check ends with its all-clear, which any problem cancels."""
+        findings = [replace(finding, id=self.id) for finding in self.judge(case)]
+        findings.sort(key=lambda finding: ("fail", "warn", "skip", "ok").index(finding.status))
+        problems = [finding for finding in findings if finding.status in ("fail", "warn")]
+        return findings if self.itemised else problems or findings[:1]
+
+
+def check(id: str, itemised: bool = False) -> Callable[[Callable[[Case], Findings]], Check]:
+    """The function's docstring goes into docs/checks.md. It yields nothing where it has no subject."""
+    return lambda judge: Check(id, judge, itemised)

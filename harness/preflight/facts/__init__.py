@@ -1,0 +1,1 @@
+"""Everything that the preflight reads from the machine. Nothing here judges what it finds."""

@@ -1,0 +1,91 @@
+"""TPU chips on the PCI bus and their device files. No device is ever opened."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.preflight.facts.files import Entry, entry, link_name, names_in, read
+
+_GOOGLE = "0x1ae0"
+_GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Generation:
+    name: str
+    devices_per_chip: int
+    device_memory: int
+    uses_vfio: bool
+    # What the number in an accelerator type, such as v4-16, counts per chip.
+    counted_per_chip: int
+    # The first torch_xla that drives it.
+    since: tuple[int, int]
+    # The --version of `gcloud compute tpus tpu-vm create` that has its driver.
+    image: str
+
+
+GENERATIONS = {
+    generation.name: generation
+    for generation in (
+        Generation("v2", 2, 8 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base"),
+        Generation("v3", 2, 16 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base"),
+        Generation("v4", 1, 32 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base"),
+        Generation("v5e", 1, 16 * _GIB, True, 1, (2, 1), "v2-alpha-tpuv5-lite"),
+        Generation("v5p", 1, 95 * _GIB, True, 2, (2, 1), "v2-alpha-tpuv5"),
+        Generation("v6e", 1, 32 * _GIB, True, 1, (2, 5), "v2-alpha-tpuv6e"),
+        Generation("7x", 2, 96 * _GIB, True, 2, (2, 9), "v2-alpha-tpu7-ubuntu2404"),
+    )
+}
+# v2 and v3 share an id, and differ in their subsystem. torch_xla counts 0x0056 as a chip too.
+_BY_DEVICE = {
+    "0x0027": "v3",
+    "0x005e": "v4",
+    "0x0063": "v5e",
+    "0x0062": "v5p",
+    "0x006f": "v6e",
+    "0x0076": "7x",
+    "0x0056": "v4",
+}
+_V2_SUBSYSTEM = "0x004e"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chip:
+    """One PCI function, which is what torch_xla counts and starts a process for."""
+
+    address: str
+    generation: Generation
+    driver: str | None
+    iommu_group: str | None
+
+
+def read_chips(root: Path) -> list[Chip] | None:
+    """None if there is no PCI bus to look at."""
+    bus = root / "sys/bus/pci/devices"
+    if not entry(bus):
+        return None
+    return [chip for address in names_in(bus) if (chip := _read_chip(bus / address))]
+
+
+def _read_chip(folder: Path) -> Chip | None:
+    name = read(folder / "vendor") == _GOOGLE and _BY_DEVICE.get(read(folder / "device"))
+    if not name:
+        return None
+    if name == "v3" and read(folder / "subsystem_device") == _V2_SUBSYSTEM:
+        name = "v2"
+    return Chip(
+        address=folder.name,
+        generation=GENERATIONS[name],
+        driver=link_name(folder / "driver"),
+        iommu_group=link_name(folder / "iommu_group"),
+    )
+
+
+def read_device_files(root: Path, chips: list[Chip]) -> list[Entry]:
+    """The files of these chips: another device may have a VFIO group too."""
+    paths = [f"dev/{name}" for name in names_in(root / "dev") if re.fullmatch(r"accel\d+", name)]
+    if not paths:
+        groups = {chip.iommu_group for chip in chips}
+        numbers = filter(str.isdigit, names_in(root / "dev/vfio"))
+        paths = [f"dev/vfio/{number}" for number in numbers if number in groups or None in groups]
+    return [found for path in paths if (found := entry(root / path, f"/{path}"))]

@@ -1,0 +1,171 @@
+"""All facts about a host, gathered once."""
+
+import os
+import resource
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from harness.config.schema import PreflightConfig
+from harness.errors import ConfigError
+from harness.preflight.facts import metadata, network
+from harness.preflight.facts.background import Background
+from harness.preflight.facts.chips import Chip, read_chips, read_device_files
+from harness.preflight.facts.files import Entry, entry
+from harness.preflight.facts.interpreter import Interpreter, inspect_interpreter
+from harness.preflight.facts.libraries import Libraries, read_libraries
+from harness.preflight.facts.metadata import Metadata
+from harness.preflight.facts.network import Answer, Endpoint, HostName
+from harness.preflight.facts.packages import Installed, Package, read_packages
+from harness.preflight.facts.processes import Holders, Process, describe_process, find_holders
+from harness.preflight.facts.resources import (
+    Disk,
+    Limit,
+    Memory,
+    read_disk,
+    read_limit,
+    read_memory,
+)
+from harness.preflight.facts.services import Service, ask, parse_services
+from harness.preflight.releases import Build
+from harness.preflight.topology import Roster, Topology, read_roster, read_topology
+from harness.preflight.xrt import XrtConfig, parse_xrt, selects_xrt
+
+LOCK_FILE = "/tmp/libtpu_lockfile"
+LOG_FOLDER = "/tmp/tpu_logs"
+# A little past the sockets' own limit, whose error says more than "no answer".
+_PATIENCE_S = network.TIMEOUT_S + 0.25
+_REAL_ROOT = Path("/")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """None stands for "could not look", except where a comment says otherwise."""
+
+    env: dict[str, str]
+    python: Interpreter
+    installed: Installed
+    libraries: Libraries
+    bus: list[Chip] | None
+    device_files: list[Entry]
+    # None also if the file is absent.
+    vfio_control: Entry | None
+    lock_file: Entry | None
+    holders: Holders | None
+    # None if the server was not asked.
+    metadata: Metadata | None
+    memory: Memory | None
+    shared_memory: Disk | None
+    log_folder: Disk | None
+    open_files: Limit
+    locked_memory: Limit
+    services: list[tuple[Service, Answer]]
+    xrt: XrtConfig
+    xrt_answers: dict[Endpoint, Answer]
+    # Looked up only where XRT would use it.
+    host_name: HostName | None
+
+    @property
+    def chips(self) -> list[Chip]:
+        return self.bus or []
+
+    @cached_property
+    def build(self) -> Build | None:
+        return _build(self.installed)
+
+    @cached_property
+    def topology(self) -> Topology | None:
+        return read_topology(self.env, self.metadata)
+
+    @cached_property
+    def roster(self) -> Roster | None:
+        return read_roster(self.env, self.topology, bool(self.chips))
+
+    def package(self, name: str) -> Package | None:
+        return self.installed.active.get(canonicalize_name(name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claims:
+    """The state of what the job will take, which is known only once it is placed."""
+
+    # Ports that are taken, each with its owner where that can be seen.
+    listeners: dict[int, Process | None]
+    disks: dict[Path, Disk | None]
+
+
+def gather(config: PreflightConfig, python: str | None) -> Facts:
+    env = dict(os.environ)
+    root = _root(config.sysroot)
+    bus = read_chips(root)
+    xrt = parse_xrt(env)
+
+    silence = Answer("timed out")
+    services = [
+        (service, Background(partial(ask, service), _PATIENCE_S, silence))
+        for service in parse_services(config.services)
+    ]
+    dialled = {
+        endpoint: Background(partial(network.dial, endpoint), _PATIENCE_S, silence)
+        for endpoint in {item.endpoint for item in xrt.items if item.endpoint}
+    }
+    server = metadata.choose_server(env, real_chips=bool(bus) and not config.sysroot)
+    described = server and Background(
+        partial(metadata.fetch_metadata, server), _PATIENCE_S, metadata.silent(server)
+    )
+
+    interpreter = inspect_interpreter(python)
+    installed = read_packages(interpreter.path)
+    named = None
+    if selects_xrt(_build(installed), env) and not env.get("XRT_MESH_SERVICE_ADDRESS"):
+        named = Background(network.look_up_own_name, _PATIENCE_S, HostName(os.uname().nodename))
+    # A sysroot may bring a tmp/ of its own.
+    tmp_root = root if entry(root / "tmp") else _REAL_ROOT
+    return Facts(
+        env=env,
+        python=interpreter,
+        installed=installed,
+        libraries=read_libraries(interpreter, installed, env),
+        bus=bus,
+        device_files=read_device_files(root, bus or []),
+        vfio_control=entry(root / "dev/vfio/vfio", "/dev/vfio/vfio"),
+        lock_file=entry(tmp_root / LOCK_FILE[1:], LOCK_FILE),
+        holders=find_holders(root) if bus else None,
+        memory=read_memory(root),
+        shared_memory=read_disk(root / "dev/shm") if entry(root / "dev/shm") else None,
+        log_folder=read_disk(Path(env.get("TPU_LOG_DIR") or tmp_root / LOG_FOLDER[1:])),
+        open_files=read_limit(root, "Max open files", resource.RLIMIT_NOFILE),
+        locked_memory=read_limit(root, "Max locked memory", resource.RLIMIT_MEMLOCK),
+        xrt=xrt,
+        metadata=described.result() if described else None,
+        services=[(service, answer.result()) for service, answer in services],
+        xrt_answers={endpoint: answer.result() for endpoint, answer in dialled.items()},
+        host_name=named.result() if named else None,
+    )
+
+
+def gather_claims(ports: set[int], folders: Iterable[Path]) -> Claims:
+    return Claims(
+        listeners={
+            port: describe_process(_REAL_ROOT, pid) if pid else None
+            for port, pid in network.find_listeners(ports).items()
+        },
+        disks={folder: read_disk(folder) for folder in folders},
+    )
+
+
+def _root(sysroot: str | None) -> Path:
+    root = Path(os.path.expanduser(sysroot or "/"))  # noqa: PTH111 (Path's raises for an unknown user)
+    if not (entry(root) and root.is_dir()):
+        raise ConfigError(
+            f"preflight.sysroot={sysroot} is not a folder. Give one that holds sys/, dev/ and proc/."
+        )
+    return root
+
+
+def _build(installed: Installed) -> Build | None:
+    package = installed.active.get("torch-xla")
+    return Build(package.parsed) if package and package.parsed else None

@@ -1,0 +1,73 @@
+"""The shared libraries that torch_xla would load."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from harness.preflight.facts.files import entry, names_in
+from harness.preflight.facts.interpreter import Interpreter
+from harness.preflight.facts.packages import Installed
+
+_SYSTEM_FOLDERS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Libraries:
+    # The newest symbol version in the libstdc++ that the interpreter loads.
+    glibcxx: Version | None
+    libpython_name: str
+    # Where the loader finds it for torch_xla's extension, and where it lies unfound.
+    libpython: str | None
+    stray_libpython: str | None
+    # Files such as _XLAC.cpython-311-x86_64-linux-gnu.so.
+    extensions: list[str]
+    bundled_libtpu: str | None
+    # TPU_LIBRARY_PATH with its links followed, if it names a file.
+    chosen_libtpu: Path | None
+
+
+def read_libraries(python: Interpreter, installed: Installed, env: Mapping[str, str]) -> Libraries:
+    abi = "m" if python.version.release < (3, 8) else ""
+    name = f"libpython{python.markers['python_version']}{abi}.so.1.0"
+    xla = installed.active.get("torch-xla")
+    site = [xla.folder] if xla else []
+    searched = [*filter(None, env.get("LD_LIBRARY_PATH", "").split(":")), *_SYSTEM_FOLDERS]
+    chosen = _first_file([Path(env.get("TPU_LIBRARY_PATH", ""))])
+    return Libraries(
+        glibcxx=_newest_glibcxx(python.libstdcxx),
+        libpython_name=name,
+        # The interpreter's own run path does not count: the extension has one, which hides it.
+        libpython=python.libpython
+        or _first_file([Path(folder, name) for folder in searched])
+        or _in_loader_cache(name),
+        stray_libpython=_first_file([Path(python.base_prefix, "lib", name)]),
+        extensions=[
+            file for folder in site for file in names_in(folder) if file.startswith("_XLAC.")
+        ],
+        bundled_libtpu=_first_file([folder / "torch_xla/lib/libtpu.so" for folder in site]),
+        chosen_libtpu=Path(chosen).resolve() if chosen else None,
+    )
+
+
+def _first_file(paths: list[Path]) -> str | None:
+    return next((str(path) for path in paths if entry(path) and path.is_file()), None)
+
+
+def _in_loader_cache(name: str) -> str | None:
+    with suppress(OSError):
+        strings = os.fsdecode(Path("/etc/ld.so.cache").read_bytes()).split("\0")
+        return _first_file([Path(text) for text in strings if text.endswith(f"/{name}")])
+    return None
+
+
+def _newest_glibcxx(library: str | None) -> Version | None:
+    with suppress(OSError):
+        content = Path(library).read_bytes() if library else b""
+        names = set(re.findall(rb"GLIBCXX_(\d+(?:\.\d+)+)", content))
+        return max((Version(name.decode()) for name in names), default=None)
+    return None

@@ -1,0 +1,120 @@
+"""Where a job would run. There is always an answer; the checks say whether it can work."""
+
+from dataclasses import replace
+
+from harness.config.job import JobConfig
+from harness.placement import Placement
+from harness.preflight.facts.host import Facts
+from harness.preflight.topology import count_chips, grid_size
+from harness.preflight.xrt import selects_xrt
+from harness.units import plural
+
+# torch_xla gives each process the next port from here. Without one, libtpu takes its own.
+FIRST_PROCESS_PORT = 8476
+SLICE_BUILDER_PORT = 8471
+
+
+def place(config: JobConfig, facts: Facts) -> Placement:
+    on_tpu, reason = _choose_device(config, facts)
+    if not on_tpu:
+        return _on_cpu(config, facts, reason)
+    if on_xrt(config, facts):
+        return _on_xrt_tpu(config, facts, reason)
+    return _on_tpu(config, facts, reason)
+
+
+def on_xrt(config: JobConfig, facts: Facts) -> bool:
+    return config.runtime.backend == "xla" and selects_xrt(facts.build, facts.env)
+
+
+def limited_to_one_chip(facts: Facts) -> bool:
+    """Whether the variables hold torch_xla's documented way to use a single chip."""
+    visible = facts.env.get("TPU_VISIBLE_CHIPS", "")
+    return grid_size(facts.env.get("TPU_PROCESS_BOUNDS")) == 1 and visible.isdecimal()
+
+
+def _choose_device(config: JobConfig, facts: Facts) -> tuple[bool, str]:
+    runtime = config.runtime
+    if runtime.device != "auto":
+        return runtime.device == "tpu", f"runtime.device={runtime.device}"
+    if runtime.backend == "eager":
+        return False, "the eager backend runs on the CPU only"
+    if chosen := facts.env.get("PJRT_DEVICE"):
+        return chosen.strip().upper().startswith("TPU"), f"PJRT_DEVICE={chosen}"
+    if on_xrt(config, facts) and facts.xrt.source:
+        return facts.xrt.wants_tpu, f"{facts.xrt.source} is set"
+    if facts.chips:
+        chips = plural(count_chips(facts.chips, facts.topology), "TPU chip")
+        return True, f"the PCI bus has {chips}"
+    return False, "no TPU chip is on the PCI bus"
+
+
+def _hosts(facts: Facts) -> tuple[tuple[str, ...], int]:
+    roster = facts.roster
+    if roster and roster.is_sound and len(roster.addresses) > 1:
+        return roster.addresses, roster.index.number or 0
+    return (), 0
+
+
+def _on_cpu(config: JobConfig, facts: Facts, reason: str) -> Placement:
+    runtime = config.runtime
+    eager = runtime.backend == "eager"
+    in_slice = facts.topology and facts.topology.size and (facts.chips or runtime.device == "cpu")
+    hosts, index = ((), 0) if in_slice and not eager else _hosts(facts)
+    count = len(hosts) or 1
+    devices = max(runtime.devices or count, count)
+    return Placement(
+        device="cpu",
+        reason=reason,
+        devices=devices,
+        processes=devices // count if eager and runtime.mode == "replicas" else 1,
+        hosts=hosts,
+        host_index=index,
+        mesh_ports=(config.preflight.roll_call_port + 1,) if hosts and index == 0 else (),
+    )
+
+
+def _one_device(facts: Facts, reason: str) -> Placement:
+    generation = facts.chips[0].generation if facts.chips else None
+    return Placement(
+        device="tpu",
+        reason=reason,
+        devices=1,
+        processes=1,
+        chip=generation.name if generation else None,
+        device_memory=generation.device_memory if generation else None,
+    )
+
+
+def local_tpu_devices(facts: Facts) -> int:
+    chips = count_chips(facts.chips, facts.topology)
+    return chips * facts.chips[0].generation.devices_per_chip if chips else 0
+
+
+def _on_tpu(config: JobConfig, facts: Facts, reason: str) -> Placement:
+    runtime = config.runtime
+    single = _one_device(facts, reason)
+    if not facts.chips:
+        return replace(single, devices=runtime.devices or 1)
+    if runtime.mode == "replicas" and (runtime.devices == 1 or limited_to_one_chip(facts)):
+        return single
+    hosts, index = _hosts(facts)
+    if runtime.mode == "replicas":
+        processes = len(facts.chips)
+        ports = tuple(range(FIRST_PROCESS_PORT, FIRST_PROCESS_PORT + processes))
+    else:
+        processes, ports = 1, (SLICE_BUILDER_PORT,) if hosts else ()
+    return replace(
+        single,
+        devices=local_tpu_devices(facts) * (len(hosts) or 1),
+        processes=processes,
+        hosts=hosts,
+        host_index=index,
+        mesh_ports=ports,
+    )
+
+
+def _on_xrt_tpu(config: JobConfig, facts: Facts, reason: str) -> Placement:
+    """XRT gives every device a process. Its hosts find each other without a roll call."""
+    devices = 1 if config.runtime.devices == 1 else facts.xrt.devices_per_host
+    return replace(_one_device(facts, reason), devices=devices, processes=devices)
