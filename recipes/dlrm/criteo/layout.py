@@ -15,7 +15,7 @@ ROW = np.dtype([("label", "u1"), ("dense", "<i4", len(DENSE)), ("sparse", "<u4",
 
 EXPECTED = "A Criteo row has 40 fields: the label, 13 counts (I1-I13) and 26 hashes (C1-C26)."
 # How pandas, R, Spark and databases write a missing value. None of them is hexadecimal.
-MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>", "NULL", "null", "None", r"\N"]
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "NULL", "null", "None", r"\N"]
 
 _LABEL_NAME = re.compile(r"labels?|click(ed)?|target|y")
 _DENSE_NAME = re.compile(r"(?:i|int|integer|dense)[ _-]?(?:feature[ _-]?)?(\d{1,2})")

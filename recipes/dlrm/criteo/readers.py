@@ -1,8 +1,13 @@
 """Streams the rows of a text or Parquet file, a few megabytes at a time."""
 
 import csv
+import os
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +18,11 @@ from numpy.typing import NDArray
 from harness.errors import InputError
 from harness.units import plural
 from recipes.dlrm.criteo import source
-from recipes.dlrm.criteo.layout import EXPECTED, FIELDS, MISSING, columns_by_name
+from recipes.dlrm.criteo.layout import EXPECTED, FIELDS, MISSING, ROW, columns_by_name
 from recipes.dlrm.criteo.values import BadValue, to_rows
 
-CHUNK_CHARACTERS = 4 << 20
+CHUNK_CHARACTERS = 2 << 20
+MOST_THREADS = 4
 PARQUET_BATCH_ROWS = 16_384
 
 
@@ -45,53 +51,83 @@ def _parquet_rows(path: Path) -> Iterator[NDArray[np.void]]:
 
 
 def _text_rows(path: Path) -> Iterator[NDArray[np.void]]:
-    # The file is cut into lines here, since Arrow's own streaming reader knows no line numbers.
     layout = source.text_layout(path)
     if layout is None:
         return
+    threads = min(MOST_THREADS, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads, thread_name_prefix="criteo") as pool:
+        ahead: deque[Future[NDArray[np.void]]] = deque()
+        for chunk in _chunks(path, layout.lines_before_rows):
+            ahead.append(pool.submit(_parse_chunk, path, chunk, layout))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+class _Chunk(NamedTuple):
+    text: bytes  # Whole lines, each with its line break.
+    first_line: int
+    lines: int
+
+
+def _chunks(path: Path, skip_lines: int) -> Iterator[_Chunk]:
+    # The file is cut here, since Arrow's own streaming reader knows no line numbers.
     with source.open_text(path) as file:
-        for _ in range(layout.lines_before_rows):
+        for _ in range(skip_lines):
             file.readline()
-        first_line = layout.lines_before_rows + 1
-        while text := file.read(CHUNK_CHARACTERS):
-            text += file.readline(source.LONGEST_LINE + 1)
-            # Files joined with cat repeat their byte order marks and headers.
-            lines = text.replace("\ufeff", "").removesuffix("\n").split("\n")
-            numbered = {
-                number: line
-                for number, line in enumerate(lines, first_line)
-                if line.lstrip(source.BLANK) and line != layout.header
-            }
-            if max(map(len, lines)) > source.LONGEST_LINE:
-                raise source.line_too_long(path, first_line + lines.index(max(lines, key=len)))
-            if numbered:
-                yield _parse_lines(path, numbered, layout)
-            first_line += len(lines)
+        first_line = skip_lines + 1
+        while start := file.read(CHUNK_CHARACTERS):
+            rest = file.readline(source.LONGEST_LINE + 1)
+            text = (start + rest).encode()
+            if not text.endswith(b"\n"):
+                text += b"\n"
+            lines = int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+            if len(rest) > source.LONGEST_LINE:
+                raise source.line_too_long(path, first_line + lines - 1)
+            yield _Chunk(text, first_line, lines)
+            first_line += lines
 
 
-def _parse_lines(path: Path, lines: dict[int, str], layout: source.TextLayout) -> NDArray[np.void]:
-    names = [str(column) for column in range(layout.width)]
-    text = "\n".join([*lines.values(), ""]).encode()
+def _parse_chunk(path: Path, chunk: _Chunk, layout: source.TextLayout) -> NDArray[np.void]:
+    with suppress(pa.ArrowInvalid, BadValue):
+        return _parse_text(chunk.text, chunk.lines, layout)
+
+    # Not every line is a good row. Drop those that are no row at all, and keep count of the rest.
+    lines = {}
+    # Files joined with cat repeat their byte order marks and headers.
+    text = chunk.text.decode().replace("\ufeff", "")
+    for number, line in enumerate(text.split("\n"), chunk.first_line):
+        if len(line) > source.LONGEST_LINE:
+            raise source.line_too_long(path, number)
+        if line.lstrip(source.BLANK) and line != layout.header:
+            lines[number] = line
+    if not lines:
+        return np.empty(0, ROW)
     try:
-        table = arrow_csv.read_csv(
-            pa.BufferReader(text),
-            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
-            arrow_csv.ParseOptions(delimiter=layout.separator),
-            arrow_csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=MISSING,
-                strings_can_be_null=True,
-                check_utf8=False,
-            ),
-        )
+        return _parse_text("\n".join([*lines.values(), ""]).encode(), len(lines), layout)
     except pa.ArrowInvalid:
         raise _misshapen_line(path, lines, layout) from None
-    if len(table) != len(lines):  # An open quote swallows the lines after it.
-        raise _misshapen_line(path, lines, layout)
-    try:
-        return to_rows([table[column] for column in layout.columns])
     except BadValue as bad:
         raise InputError(f"{path}, line {list(lines)[bad.row]}, {bad}") from None
+
+
+def _parse_text(text: bytes, lines: int, layout: source.TextLayout) -> NDArray[np.void]:
+    names = [str(column) for column in range(layout.width)]
+    table = arrow_csv.read_csv(
+        pa.BufferReader(text),
+        arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
+        arrow_csv.ParseOptions(delimiter=layout.separator),
+        arrow_csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=MISSING,
+            strings_can_be_null=True,
+            check_utf8=False,
+        ),
+    )
+    if len(table) != lines:
+        raise pa.ArrowInvalid("a line is blank, or an open quote swallowed the lines after it")
+    return to_rows([table[column] for column in layout.columns])
 
 
 def _misshapen_line(path: Path, lines: dict[int, str], layout: source.TextLayout) -> InputError:

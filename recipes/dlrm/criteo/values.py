@@ -20,7 +20,7 @@ class BadValue(Exception):
     """The reader that catches this knows where in the file `row` is."""
 
     def __init__(self, row: int, field: str, value: object, problem: str) -> None:
-        shown = "an empty value" if value is None else repr(value)
+        shown = "a missing value" if value is None else repr(value)
         super().__init__(f"field {field}: {shown[:40]} {problem}.")
         self.row = row
 
