@@ -32,13 +32,17 @@ _NO_SECRET = re.compile(
     r"(?i)true|false|yes|no|on|off|none|null|auto|(?:en|dis)abled|\*+|\.+|<.*|\$[{(]?[a-z_]+[)}]?"
 )
 
-_VALUE = r"""(?:\\?"(?P<double>(?:[^"\\\n]|\\[^"\n])+)|'(?P<single>[^'\n]+)|(?P<bare>%s))"""
+_VALUE = (
+    r"""(?:Some\()?(?:\\?"(?P<double>(?:[^"\\\n]|\\[^"\n])+)|'(?P<single>[^'\n]+)|(?P<bare>%s))"""
+)
 _NAME_ENDS = ("token", "secret", "pass", "pwd", "key", "auth", "credential", "cookie", "_pat")
 # NAME=value, "name": "value", Header: value, --name value and '--name', 'value'.
 _NAMED = re.compile(
-    r"""(?<![\w-])(?P<name>[\w-]{3,80})(?P<link>\\?["']? ?[:=](?![:=]) {0,8}|\\?["'], ?| {1,8})"""
+    r"""(?<![\w-])(?P<name>[\w-]{3,80})(?P<link>\\?["']? ?[:=](?![:=]) {0,8}|\\?["']?, ?| {1,8})"""
 )
-_NAMED_VALUE = re.compile(_VALUE % r"""[^\s"'\\][^\s"']*""")
+_NAMED_VALUE = re.compile(_VALUE % r"""[^\s"'\\][^\s"']{0,4096}""")
+_NEXT_PAIR = re.compile(r"[&;,][\w-]+=")
+_LINKING_WORDS = re.compile("an?|and|for|i[fnst]|must|o[fnr]|the|to|was|with")
 _HEADER_VALUE = re.compile(_VALUE % r"""[^\s"'\\][^\n\r"']*""")
 _QUERY = re.compile(
     r"(?i)([?&;](?:[\w-]{0,40}(?:token|secret|password|signature|credential|api[_-]?key)"
@@ -54,19 +58,20 @@ _TOKEN = re.compile(
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:(?:\s|\\n){1,4}[A-Za-z0-9+/=]+)+)"
 )
 
-_WORD_WITH_AT = re.compile(r'(?<![^\s"])[^\s"@]*@[^\s"]*')
-_AUTHORITY = re.compile(r"[^/?#]*")
+_WORD_WITH_AT = re.compile(r"(?<!\S)[^\s@]*@\S*")
+_AUTHORITY = re.compile(r'[^/?#]*?(?=[/?#]|"[,}\]]|$)')
 _HOST_AND_PORT = re.compile(r"(?:localhost|[\w-]+\.[\w.-]+|\[[\w:.%]+\])(?::\d{1,5})?")
 _ENDPOINT = re.compile(r"@(?!sha\d)(?:[\w.-]+|\[[\w:.]+\]):\d{1,5}\b")
 _USER = re.compile(r"(?<![\w.%-])[\w.%-]*:")
 
 
 def redact(text: str) -> str:
-    if "@" in text:
-        text = _WORD_WITH_AT.sub(_mask_userinfo, text)
     literals, pattern = _environment_secrets()
+    # First, while no other rule has changed a part of them.
     if any(map(text.__contains__, literals)):
         text = pattern.sub(MASK, text)
+    if "@" in text:
+        text = _WORD_WITH_AT.sub(_mask_userinfo, text)
     if "=" in text and ("?" in text or "&" in text or ";" in text):
         text = _QUERY.sub(rf"\1{MASK}", text)
     if any(map(text.lower().__contains__, _NAME_ENDS)):
@@ -86,8 +91,10 @@ def redact_json(value: Any) -> Any:
 
 
 def _redact_named(name: Any, value: Any) -> Any:
-    named = isinstance(name, str) and isinstance(value, str) and _names_a_secret(name)
-    return MASK if named and _could_be_secret(value) else redact_json(value)
+    named = isinstance(name, str) and _names_a_secret(name)
+    # Hydra reads `--password, 1234` as a number.
+    scalar = isinstance(value, str) or (isinstance(value, int) and _is_option(name))
+    return MASK if named and scalar and _could_be_secret(str(value)) else redact_json(value)
 
 
 def _is_option(item: Any) -> bool:
@@ -130,14 +137,20 @@ def _named_values(text: str) -> Iterator[tuple[int, int]]:
         if not found:
             continue
         start, done = found.span(found.lastgroup or 0)
-        if found["bare"]:
-            done = start + len(found["bare"].rstrip(",;)]}`\\"))
+        if bare := found["bare"]:
+            # In a list or a query, the value ends where the next item starts.
+            item = bare.split(",")[0] if link == "," else _NEXT_PAIR.split(bare, 1)[0]
+            done = start + len(item.rstrip(".,;)]}`\\") or item)
         value = text[start:done]
-        # Parsers and decoders speak of tokens too: "unexpected token: foo", token=42.
-        if name.lower() == "token" and ":" in link and found["bare"] and len(value) < 16:
-            continue
-        if _could_be_secret(value) and not (name == "token" and value.isdigit() and len(value) < 7):
+        if _could_be_secret(value) and not (bare and _is_prose(name, link, value)):
             yield start, done
+
+
+def _is_prose(name: str, link: str, value: str) -> bool:
+    """Parsers and decoders speak of tokens too, and advice names variables and options."""
+    if "=" not in link and _LINKING_WORDS.fullmatch(value):
+        return True
+    return name.lower() == "token" and len(value) < 16 and (":" in link or value.isdigit())
 
 
 def _mask_userinfo(word: re.Match[str]) -> str:
@@ -154,7 +167,7 @@ def _userinfo(word: str) -> Iterator[tuple[int, int]]:
     offset = len(bare)
     for url in urls:
         offset += len("://")
-        authority = _AUTHORITY.findall(url)[0]
+        authority = next(_AUTHORITY.finditer(url))[0]
         has_password = ":" in authority and not _HOST_AND_PORT.fullmatch(authority)
         end = (url if has_password else authority).rfind("@")
         if end > 0:
@@ -191,7 +204,7 @@ def _compile_secrets(
 
 def _stands_out(secret: str) -> bool:
     """Whether masking it everywhere leaves ordinary words and numbers alone."""
-    shortest = 6 if secret.isdigit() or secret.isalpha() else 4
+    shortest = 6 if secret.isdigit() else 5 if secret.isalpha() else 4
     return len(secret) >= shortest and _could_be_secret(secret)
 
 

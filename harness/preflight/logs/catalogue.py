@@ -10,6 +10,8 @@ import yaml
 
 from harness.preflight.logs.phrases import Phrase
 
+_HERE = Path(__file__).parent
+
 
 class Rank(IntEnum):
     CAUSE = 0
@@ -30,22 +32,31 @@ class Signature:
     match: tuple[Phrase, ...]
     unless: tuple[Phrase, ...]
     after: tuple[Phrase, ...]
+    until: tuple[Phrase, ...]
     any_level: bool
 
 
 @cache
 def signatures() -> tuple[Signature, ...]:
     """Of two that match one line, the earlier has it: so a file lists the specific ones first."""
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     loaded = [
         _signature(**entry)
-        for path in sorted(Path(__file__).with_name("signatures").glob("*.yaml"))
-        for entry in yaml.load(path.read_bytes(), loader)
+        for path in sorted((_HERE / "signatures").glob("*.yaml"))
+        for entry in _load(path)
     ]
     return tuple(sorted(loaded, key=lambda signature: signature.rank))
 
 
+@cache
+def harmless() -> tuple[Phrase, ...]:
+    return tuple(map(Phrase, _load(_HERE / "harmless.yaml")))
+
+
+def _load(path: Path) -> Any:
+    return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
 def _signature(*, rank: str = "cause", any_level: bool = False, **fields: Any) -> Signature:
-    for name in ("match", "unless", "after"):
+    for name in ("match", "unless", "after", "until"):
         fields[name] = tuple(map(Phrase, fields.get(name, ())))
     return Signature(rank=Rank[rank.upper()], any_level=any_level or rank == "warning", **fields)

@@ -2,16 +2,15 @@
 
 import io
 import zlib
-from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from harness.preflight.logs.catalogue import Rank, Signature, signatures
-from harness.preflight.logs.lines import ERROR_LOOKING, is_quiet, is_source, quote
-from harness.preflight.logs.phrases import Phrase
+from harness.preflight.logs.lines import quote
+from harness.preflight.logs.matching import first_match, first_with, last_unknown_error, lines_with
 from harness.preflight.logs.reader import Block, open_log, read_blocks
 
 # The last two come from a damaged .gz file.
@@ -61,8 +60,11 @@ class Diagnosis:
         for index, block in enumerate(read_blocks(stream)):
             self.empty = self.empty and not block.text.strip()
             for signature in signatures():
+                self._note_precedent(signature, block, index)
                 self._look_for(signature, block, index, file)
-            self.last_error = _last_unknown_error(block, file) or self.last_error
+            if error := last_unknown_error(block):
+                line, number = quote(block.text[slice(*error)]), block.line_number_at(error[0])
+                self.last_error = Evidence(line=line, line_number=number, file=file)
 
     def read_file(self, path: Path) -> None:
         with open_log(path) as stream:
@@ -77,32 +79,36 @@ class Diagnosis:
     def warnings(self) -> list[Cause]:
         return [cause for rank, cause in self._ranked() if rank == Rank.WARNING]
 
+    @property
+    def specific(self) -> bool:
+        """Whether a fault is named, and not only its symptoms or echoes."""
+        return any(rank == Rank.CAUSE for rank, _ in self._ranked())
+
+    def _note_precedent(self, signature: Signature, block: Block, index: int) -> None:
+        seen = self._preceded.setdefault(signature, [])
+        if (not seen or seen[-1].log != self._logs) and (
+            line := first_with(signature.after, block)
+        ):
+            seen[:] = [*seen[-1:], _Position(self._logs, index, line.start)]
+
     def _look_for(self, signature: Signature, block: Block, index: int, file: str | None) -> None:
-        if signature.after:
-            seen = self._preceded.setdefault(signature, [])
-            if not seen or seen[-1].log != self._logs:
-                starts = [
-                    start
-                    for phrase in signature.after
-                    if (start := next(_lines_with(phrase, block), (None,))[0]) is not None
-                ]
-                if starts:
-                    seen[:] = [*seen[-1:], _Position(self._logs, index, min(starts))]
-        if signature in self._found or not (first := _first_match(signature, block)):
-            return
-        start, end, phrase = first
-        self._found[signature] = (
-            _Position(self._logs, index, start),
-            Cause(
+        recoveries = (line.end for phrase in signature.until for line in lines_with(phrase, block))
+        recovered = max(recoveries, default=0)
+        if signature in self._found:
+            if not recovered or self._found[signature][0].log != self._logs:
+                return
+            del self._found[signature]
+        if line := first_match(signature, block, recovered):
+            cause = Cause(
                 id=signature.id,
                 cause=signature.cause,
                 fix=signature.fix,
                 echo=signature.rank == Rank.ECHO,
-                line=quote(block.text[start:end], phrase.pattern),
-                line_number=block.line_number_at(start),
+                line=quote(block.text[line.start : line.end], line.phrase.pattern),
+                line_number=block.line_number_at(line.start),
                 file=file,
-            ),
-        )
+            )
+            self._found[signature] = _Position(self._logs, index, line.start), cause
 
     def _ranked(self) -> list[tuple[Rank, Cause]]:
         by_line: dict[_Position, tuple[Rank, _Position, Cause]] = {}
@@ -136,40 +142,3 @@ def diagnose_text(text: str) -> list[Cause]:
 def describe(cause: Cause) -> str:
     label = "echo of another failure" if cause.echo else "likely cause"
     return f"{label}: {cause.cause}\n  {cause.place}: {cause.line}\n  fix: {cause.fix}"
-
-
-def _lines_with(phrase: Phrase, block: Block) -> Iterator[tuple[int, int, int]]:
-    """The start of each line, the end of the phrase in it, and its own end."""
-    offset = block.start if phrase.words <= block.words else block.stop
-    while offset < block.stop and (found := phrase.pattern.search(block.folded, offset)):
-        if found.start() >= block.stop:
-            return
-        start, offset = block.line_around(found.start())
-        if not is_source(block.text[start : found.end()]):
-            yield start, found.end(), offset
-
-
-def _first_match(signature: Signature, block: Block) -> tuple[int, int, Phrase] | None:
-    firsts = []
-    for phrase in signature.match:
-        for start, matched, end in _lines_with(phrase, block):
-            if (signature.any_level or not is_quiet(block.text[start:matched])) and not any(
-                harmless.pattern.search(block.folded, start, end) for harmless in signature.unless
-            ):
-                firsts.append((start, end, phrase))
-                break
-    return min(firsts, key=lambda first: first[0], default=None)
-
-
-def _last_unknown_error(block: Block, file: str | None) -> Evidence | None:
-    # A fixed number of candidates, so that a flood of known errors costs no more than other text.
-    for found in reversed(deque(ERROR_LOOKING.finditer(block.text, block.start, block.stop), 100)):
-        start, end = block.line_around(found.start())
-        line = block.text[start:end]
-        if is_source(line) or is_quiet(block.text[start : found.end()]):
-            continue
-        alone = Block(line, 1, 0, len(line))
-        phrases = (phrase for signature in signatures() for phrase in signature.match)
-        if not any(p.words <= alone.words and p.pattern.search(alone.folded) for p in phrases):
-            return Evidence(line=quote(line), line_number=block.line_number_at(start), file=file)
-    return None

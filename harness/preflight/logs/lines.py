@@ -11,13 +11,13 @@ QUOTE_WIDTH = 240
 # Levels as Python's logging, glog and c10 write them, and the names of exceptions.
 _LEVEL = re.compile(
     r"(?P<quiet>Warning:|\b(?:WARN(?:ING)?|INFO|DEBUG)\b|\bwarning:"
-    r"|\b[IW]\d{4} |: [IW] |\[[IW]\d* )"
+    r"|\b[DIW]\d{4} |: [IW] |\[[IW]\d* )"
     r"|Error:|Exception:|\b(?:ERROR|FATAL|CRITICAL)\b|\b[EF]\d{4} |: [EF] |\[[EF]\d* "
 )
 # Tracebacks quote source, with messages that may never have been raised. Notebooks number it.
 _SOURCE = re.compile(
     r"\braise \w[\w.]{0,80}\(|\bexcept \w[\w.]{0,80}(?:Error|Exception)\b|\bwarn(?:ing)?\(f?[\"']"
-    r"|^[> ]{0,8}(?:-{1,6}> ?\d{1,5} |   \d{1,5} (?: {4}|\w+ = |if |def )|│ [❱ ] +\d{1,5} )"
+    r"|^[> ]{0,8}(?:-{1,6}> ?\d{1,5} | {3,6}\d{1,5} (?![%|])|│ [❱ ] +\d{1,5} )"
 )
 # Literal starts keep this fast on a large log.
 ERROR_LOOKING = re.compile(

@@ -30,6 +30,7 @@ def vocabulary(folded: bytes) -> set[bytes]:
 
 class Phrase:
     def __init__(self, text: str) -> None:
+        self.text = text
         self._pieces = [re.findall(_TOKEN, part) for part in text.lower().split("...")]
         if len(self._pieces) > _MOST_GAPS + 1 or not all(
             piece and piece[0] != _NUMBER for piece in self._pieces

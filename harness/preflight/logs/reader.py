@@ -45,6 +45,9 @@ class Block:
         end = self.folded.find(b"\n", offset, high)
         return max(low, self.folded.rfind(b"\n", low, offset) + 1), high if end < 0 else end
 
+    def part(self, start: int, end: int) -> "Block":
+        return Block(self.text[start:end], 1, 0, end - start)
+
     def line_number_at(self, offset: int) -> int:
         return self.line_number + self.text.count("\n", 0, offset)
 

@@ -1,11 +1,9 @@
 """A diagnosis in words, on one screen."""
 
-from textwrap import shorten
-
 from harness.preflight.logs.diagnosis import Cause, Diagnosis, Evidence, describe
 
 _MOST_OTHERS = 2
-_MOST_ECHOES = 3
+_MOST_ECHOES = 2
 
 
 def report(diagnosis: Diagnosis) -> list[str]:
@@ -17,7 +15,9 @@ def report(diagnosis: Diagnosis) -> list[str]:
     if causes:
         paragraphs = [describe(causes[0]), *map(_also, causes[1 : 1 + _MOST_OTHERS])]
         if more := causes[1 + _MOST_OTHERS :]:
-            paragraphs.append(f"{len(more)} more in result.json.")
+            paragraphs[-1] += f"\n{len(more)} more in result.json."
+        if diagnosis.last_error and not diagnosis.specific:
+            paragraphs[0] += f"\n  see also {_brief(diagnosis.last_error)}"
         if echoes:
             listed = (f"  {_brief(echo)}" for echo in echoes[:_MOST_ECHOES])
             paragraphs.append("\n".join(["echoes, which follow from it:", *listed]))
@@ -39,4 +39,5 @@ def _also(cause: Cause) -> str:
 
 
 def _brief(evidence: Evidence) -> str:
-    return f"{evidence.place}: {shorten(evidence.line, 120, placeholder=' ...')}"
+    line = evidence.line if len(evidence.line) <= 100 else f"{evidence.line[:97]}..."
+    return f"{evidence.place}: {line}"

@@ -20,7 +20,6 @@
     - /dev/vfio ... Device or resource busy
     - TPU is already in use by
     - libtpu.so ... already in use by
-    - libtpu.so already in used by
   unless: ["open(/dev/accel<n>): Permission denied"]
   cause: >-
     Another process holds the TPU: a leftover or parallel job, or this job's own parent if it touched a
@@ -73,6 +72,30 @@
   cause: The TPU was preempted.
   fix: Create it again, and resume from the last checkpoint.
 
+- id: ranks_diverged
+  match: [unexpected peer shows up in the launch group, different launch id]
+  cause: The hosts of the slice ran different programs, or the same ones in another order.
+  fix: >-
+    Give every host the same code, versions and shapes, and run no device computation on one rank alone,
+    as logging or saving under `if rank == 0` may.
+
+- id: tpu_session_lost
+  match:
+    - "Aborted: Session ... is not found"
+    - Driver not open
+    - Driver must be Open
+    - The TPU system has not been initialized
+  cause: The TPU's server restarted under the job, after a preemption, maintenance or a crash of its own.
+  fix: Check the TPU's state and logs in the cloud console, restart it, and resume from a checkpoint.
+
+- id: tpu_node_unreachable
+  match:
+    - Requested backend tpu_driver, but it failed to initialize
+    - Unable to initialize backend 'tpu_driver'
+    - Failed to open the gRPC driver
+  cause: The remote TPU Node did not answer, or its driver does not match this jax.
+  fix: Check its address (port 8470) and state. From jax 0.4, use a TPU VM instead.
+
 - id: tpu_fault
   match:
     - Core halted unexpectedly
@@ -83,6 +106,9 @@
     - ICI link ... down
     - SLICE_FAILURE
     - TPU driver ... bad state
+    - /dev/accel<n> ... FATAL ERROR
+    - Received Error Interrupt! fatal true
+    - all pending programs will fail
   cause: >-
     A TPU core stopped while it ran a program: from a bad access or assertion in it, ranks that run
     different programs, or a faulty chip.

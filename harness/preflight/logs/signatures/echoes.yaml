@@ -20,6 +20,14 @@
   cause: A queue or a pipe closed, because the process at its other end had gone.
   fix: &other_log Find the process that failed first, and read its log.
 
+- id: rendezvous_broken
+  rank: echo
+  match: [Failed to meet rendezvous, "mesh_service.cc ... WaitForConnected"]
+  cause: XRT's mesh master (ordinal 0) had crashed or finished while other ranks still needed it.
+  fix: >-
+    Look for its error. If it has none, end the worker function with xm.rendezvous() and keep ordinal 0
+    alive a little longer.
+
 - id: peer_closed
   rank: echo
   match:
@@ -29,7 +37,6 @@
     - gloo ... Read error
     - Gloo connectFullMesh failed
     - Socket closed
-    - Failed to meet rendezvous
     - failed to recv, got 0 bytes
     - remote process exited or there was a network error
     - NCCL communicator was aborted

@@ -18,6 +18,7 @@
     - exited with code 0
     - exit code 0
     - Using CPU
+    - Process <n> is using
     - Max Accuracy
     - "loss: <n>"
     - "device=xla:<n>"
@@ -37,12 +38,16 @@
     Call xm.rendezvous() at the start and at the end of the worker function, and test XRT_TPU_CONFIG's
     endpoint with `harness doctor python=PATH`.
 
+- id: xrt_device_map
+  match: [default_device_target != options, Missing local worker, Unable to parse ... XRT_, XRT_LOCAL_WORKER must be]
+  cause: XRT's variables do not describe the devices or the workers that this process was given.
+  fix: Check them with `harness doctor python=PATH`. On a pod, let xla_dist set them.
+
 - id: topology_variables
   match:
     - "Expected <n> worker addresses, got"
     - Invalid --deepsea_slice_builder
     - Invalid ... slice_builder_worker_addresses
-    - Could not find SliceBuilder port
     - Invalid TPU_ ... BOUNDS
     - KeyError ... ACCELERATOR_TYPE
   cause: The TPU_* variables describe another topology than the one being started.
@@ -56,14 +61,13 @@
     - Failed to get TPU metadata
     - Getting metadata ... failed
     - Error ... metadata.google.internal/computeMetadata
-  unless: [Compute Engine Metadata server unavailable, authentication bearer token]
   cause: The cloud metadata server, which gives the TPU's topology, did not answer or lacks the key.
   fix: >-
     Retry, and in Docker use --net=host. Or set TPU_SKIP_MDS_QUERY=1 with TPU_ACCELERATOR_TYPE,
     TPU_WORKER_ID, TPU_WORKER_HOSTNAMES, TPU_HOST_BOUNDS and TPU_CHIPS_PER_HOST_BOUNDS.
 
 - id: port_in_use
-  match: [Address already in use, EADDRINUSE, port is already allocated]
+  match: [Address already in use, EADDRINUSE, port is already allocated, port ... is already in use]
   cause: A port is taken, by an earlier job or by another rank of this one.
   fix: >-
     Find its owner with `ss -ltnp` and end it, or choose another port (MASTER_PORT). Let only one rank
@@ -93,6 +97,7 @@
     - Timed out ... waiting for clients
     - Timed out initializing process group
     - clients joined
+  until: [TpuDevice(id=<n>, "loss: <n>", "step: <n>", "device count: <n>"]
   cause: This host waited for others that were not started, or that crashed at start-up.
   fix: >-
     Start the same command on every host at once (`harness pod`, or gcloud's --worker=all). If you did,
@@ -125,6 +130,21 @@
     - Unable to find address for
   cause: A host name or a network interface could not be resolved.
   fix: Correct the name or add it to /etc/hosts. For gloo, set GLOO_SOCKET_IFNAME.
+
+- id: nccl
+  rank: symptom
+  match:
+    - NCCL error ... unhandled system error
+    - NCCL error ... unhandled cuda error
+    - NCCL error ... internal error
+    - NCCL error ... invalid usage
+    - ncclSystemError
+    - ncclUnhandledCudaError
+    - ncclInternalError
+  cause: NCCL could not link the shards. A small /dev/shm, the wrong interface or peer access is usual.
+  fix: >-
+    Run with NCCL_DEBUG=INFO for the reason. Try --shm-size=16G or --ipc=host, NCCL_SOCKET_IFNAME, and
+    NCCL_P2P_DISABLE=1.
 
 - id: collective_timeout
   rank: symptom

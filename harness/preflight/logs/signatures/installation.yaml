@@ -14,7 +14,6 @@
     - "undefined symbol:"
     - operator torchvision::nms does not exist
     - Couldn't load custom C++ ops
-  unless: [Failed to load image Python extension]
   cause: >-
     A compiled package (torch_xla, or the one on this line) was built for another release of torch,
     or of a library that it links.
@@ -24,9 +23,11 @@
 
 - id: libpython
   match:
-    - "libpython<n>.<n>.so ... cannot open shared object"
-    - "libpython<n>.<n>m.so ... cannot open shared object"
-    - "ImportError ... libpython<n>"
+    - libpython<n>.<n>.so.1.0
+    - libpython<n>.<n>m.so.1.0
+    - libpython<n> ... cannot open shared object
+  # Native stack traces and ldd name the library too.
+  unless: [so.1.0 ... 0x, 0x ... libpython, undefined symbol, GLIBC]
   cause: torch_xla links Python's shared library, which is not on the loader's path.
   fix: >-
     export LD_LIBRARY_PATH="$(python -c 'import sys; print(sys.base_prefix)')/lib:$LD_LIBRARY_PATH".
@@ -57,8 +58,7 @@
     - requires a libtpu version
     - libtpu ... is too old
     - Failed to deserialize the Mosaic module
-    - not available in this library ... libtpu
-    - Tpu ... not available in this library
+    - not available in this library
   cause: The libtpu that was loaded does not match the framework's release.
   fix: >-
     Install the libtpu that it pins: `pip install 'torch_xla[tpu]==VERSION'` (or 'jax[tpu]'). Remove
@@ -75,7 +75,6 @@
 
 - id: shared_library
   match: [cannot open shared object file]
-  unless: [dlerror, Could not load dynamic library, cannot be preloaded, Failed to load image]
   cause: A system library that a package links is missing, or not on the loader's path.
   fix: >-
     Install the library on this line or add its folder to LD_LIBRARY_PATH. If it is a CUDA library
@@ -107,6 +106,12 @@
     - was removed in the NumPy 2.0 release
   cause: A package was built for another release of NumPy.
   fix: Upgrade the package in the traceback or, for torch before 2.3, `pip install 'numpy<2'`.
+
+- id: illegal_instruction
+  any_level: true
+  match: [Illegal instruction (core dumped), "Python error: Illegal instruction", SIGILL, with signal 4]
+  cause: A package was compiled for CPU instructions, such as AVX, that this host or VM lacks.
+  fix: Compare with the flags in `lscpu`. Pass the host's CPU type to the VM, or use another build.
 
 - id: jaxlib_version
   match:
@@ -144,6 +149,11 @@
   fix: >-
     Install releases of the same period for the two packages in the traceback. `harness doctor` lists
     the requirements that are not met.
+
+- id: extension_build
+  match: [Error building extension, "ninja: build stopped", Ninja is required to load, CUDAMismatchException]
+  cause: A kernel that is compiled on first use failed to build.
+  fix: Install a compiler, ninja and the toolkit that torch was built with, or a prebuilt wheel.
 
 - id: requirements_conflict
   match:

@@ -28,6 +28,8 @@
     - Resource exhausted ... Attempting to reserve
     - Resource exhausted ... would exceed memory
     - Resource exhausted ... HBM
+    - Resource exhausted ... Error loading program
+    - Resource exhausted ... Error allocating device buffer
     - Attempting to allocate ... That was not possible
     - Attempting to reserve ... That was not possible
     - CUDA out of memory
@@ -103,6 +105,13 @@
   cause: A process was killed with SIGKILL, most often by the kernel because the host ran out of memory.
   fix: *less_host_memory
 
+- id: spmd_order
+  after: [use_spmd, Replicating tensors already initialized on non-virtual XLA device]
+  rank: symptom
+  match: [SIGSEGV, Segmentation fault]
+  cause: The process crashed with SPMD on, as it does if a device was touched before use_spmd().
+  fix: Call xr.use_spmd() first, before seeding and before asking for a device.
+
 - id: segfault
   rank: symptom
   match: [SIGSEGV, Segmentation fault, "exitcode: -11", "return code = -11", exit code 139, signal 11]
@@ -113,6 +122,7 @@
 
 - id: failed_check
   rank: symptom
-  match: ["Check failed:", RET_CHECK failure, Non-OK-status]
+  match: ["Check failed:", RET_CHECK failure, Non-OK-status, "ERROR ... Assertion fail", "ERROR ... Assertion failed"]
+  unless: [WaitForConnected]
   cause: An internal check of the runtime failed. The rest of this line is its reason.
   fix: Rule out mismatched versions with `harness doctor`. If they match, report this line upstream.

@@ -16,12 +16,12 @@
     - This thread has been waiting for ... RendezvousKey
     - Termination timeout for ... RendezvousKey
     - Termination timeout ... exceeded. Exiting to ensure a consistent program state
+  until: [Thread is unstuck]
   cause: >-
     XLA's CPU runtime gave up on a collective that not every device joined. On several CPU devices, a
     script's own collectives end this way, and so does a rank that failed or left before one.
   fix: >-
-    Run the script on one CPU device (runtime.devices=1, or CPU_NUM_DEVICES=1) or on a TPU, where this
-    limit does not exist.
+    Run the script on one CPU device (runtime.devices=1, or CPU_NUM_DEVICES=1), or on a TPU.
 
 - id: xrt_unconfigured
   match: [Missing XLA configuration]
@@ -56,13 +56,6 @@
     Move every call that touches or lists devices into the spawned function. In a notebook, restart the
     kernel first.
 
-- id: spmd_order
-  after: [use_spmd, Replicating tensors already initialized on non-virtual XLA device]
-  rank: symptom
-  match: [SIGSEGV, Segmentation fault]
-  cause: The process crashed with SPMD on, as it does if a device was touched before use_spmd().
-  fix: Call xr.use_spmd() first, before seeding and before asking for a device.
-
 - id: spmd_mesh
   match:
     - Number of device IDs ... must match
@@ -70,8 +63,9 @@
     - Number of devices ... must be >= the product of mesh_shape
     - does not match the product of the parallelism
     - Please enable SPMD via
+    - replica groups should contain <n> replicas
     - SPMD is not supported with
-  cause: The SPMD mesh, or the launch mode, does not fit the devices of this job.
+  cause: The mesh, a collective's groups or the launch mode does not fit the devices of this job.
   fix: >-
     Make the mesh's axes multiply to the number of devices in the slice. Call xr.use_spmd() first, in
     one process per host and without xmp.spawn.
@@ -107,12 +101,15 @@
 - id: not_compilable
   rank: symptom
   match:
-    - "Error: UNIMPLEMENTED:"
-    - "XlaRuntimeError: UNIMPLEMENTED"
-    - "RuntimeError ... UNIMPLEMENTED:"
-    - "RuntimeError ... Unimplemented:"
+    - XlaRuntimeError ... UNIMPLEMENTED
+    - JaxRuntimeError ... UNIMPLEMENTED
+    - RuntimeError ... UNIMPLEMENTED
+    - "Unimplemented: From /job"
+    - node XRTCompile
+    - Computation requires more parameters
     - Mosaic failed to compile TPU kernel
     - Error while lowering
+  unless: [Unable to initialize backend]
   cause: XLA cannot compile an operation with these types or shapes for this device.
   fix: Change the operation that it names (64-bit and complex types are common), or try a newer release.
 
@@ -138,6 +135,6 @@
 
 - id: cpu_fallback
   rank: warning
-  match: [Defaulting to PJRT_DEVICE=CPU, "No GPU/TPU found, falling back to CPU"]
+  match: [Defaulting to PJRT_DEVICE=CPU, A Google TPU may be present on this machine, "No GPU/TPU found, falling back to CPU"]
   cause: The framework found no TPU or no libtpu, and ran on the CPU.
   fix: If a TPU was meant, install the [tpu] extra and run `harness doctor runtime.device=tpu`.
