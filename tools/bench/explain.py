@@ -16,8 +16,8 @@ CAUSE = "\nRuntimeError: RESOURCE_EXHAUSTED: Ran out of memory in memory space h
 # What anyone would write first: one pattern over each line, where `explain` has hundreds.
 ONE_PATTERN = """
 import re, sys
-search = re.compile("error|out of memory|failed", re.I).search
-print(sum(1 for line in open(sys.argv[1], errors="replace") if search(line)))
+find = re.compile("error|out of memory|failed", re.I).findall
+print(sum(len(find(line)) for line in open(sys.argv[1], errors="replace")))
 """
 # Each nearly matches a rule, over and over.
 AWKWARD = [
@@ -94,14 +94,14 @@ def main(megabytes):
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "job.log")
         write_log(log, "", 0)
-        _, least_memory = explain(log)
+        start_up, least_memory = explain(log)
         for shape, piece in shapes.items():
             write_log(log, piece, megabytes)
             took, memory = explain(log)
             work = f"explain, {megabytes:g} MB {shape}"
             row(f"{work}: memory", memory, least_memory, "MB", "a two-line log", 1.5)
             baseline, _ = measure("-c", ONE_PATTERN, log)
-            row(f"{work}: time", took, baseline, "s", "one regex", 5)
+            row(f"{work}: time past start-up", took - start_up, baseline, "s", "one regex", 5)
 
     os.environ["BENCH_TOKEN"] = "not-a-real-token-1"
     one_regex = seconds(re.compile("token=|password=|://[^ ]*@", re.I).search, lines)

@@ -92,6 +92,8 @@ class Diagnosis:
             seen[:] = [*seen[-1:], _Position(self._logs, index, line.start)]
 
     def _look_for(self, signature: Signature, block: Block, index: int, file: str | None) -> None:
+        if signature not in self._found and not first_match(signature, block, 0):
+            return
         recoveries = (line.end for phrase in signature.until for line in lines_with(phrase, block))
         recovered = max(recoveries, default=0)
         if signature in self._found:

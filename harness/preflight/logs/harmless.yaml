@@ -9,6 +9,7 @@
 - TUNER/Plugin
 - Could not import SGMV kernel
 - No CUDA runtime is found
+- pip's dependency resolver does not currently take into account
 
 # tensorflow and jax on a host without a GPU.
 - Unable to register ... factory
@@ -30,4 +31,4 @@
 # Slow is not stuck.
 - slow_operation_alarm.cc
 - Very slow compile
-- pip's dependency resolver does not currently take into account
+- Thread is unstuck

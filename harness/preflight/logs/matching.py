@@ -42,7 +42,8 @@ def first_match(signature: Signature, block: Block, offset: int) -> Line | None:
             return False
         return not _holds(block.part(line.start, line.end), (*signature.unless, *harmless()))
 
-    return _earliest(filter(counts, lines_with(p, block, offset)) for p in signature.match)
+    possible = (phrase for phrase in signature.match if phrase.words <= block.words)
+    return _earliest(filter(counts, lines_with(phrase, block, offset)) for phrase in possible)
 
 
 def last_unknown_error(block: Block) -> tuple[int, int] | None:

@@ -14,7 +14,7 @@
 - id: tpu_busy
   any_level: true
   match:
-    - open(/dev/accel<n>) ... Operation not permitted
+    - /dev/accel<n> ... Operation not permitted
     - "PERMISSION_DENIED: open(/dev/accel<n>)"
     - /dev/accel<n> ... Device or resource busy
     - /dev/vfio ... Device or resource busy
@@ -93,8 +93,10 @@
     - Requested backend tpu_driver, but it failed to initialize
     - Unable to initialize backend 'tpu_driver'
     - Failed to open the gRPC driver
-  cause: The remote TPU Node did not answer, or its driver does not match this jax.
-  fix: Check its address (port 8470) and state. From jax 0.4, use a TPU VM instead.
+    - method "RunStep" not implemented
+    - unknown service tensorflow.WorkerService
+  cause: The remote TPU Node did not answer, or runs another runtime version than this client needs.
+  fix: Check its address (port 8470), state and runtime version. Newer frameworks need a TPU VM instead.
 
 - id: tpu_fault
   match:
@@ -127,6 +129,7 @@
 - id: gpu_build
   match:
     - no kernel image is available for execution
+    - "error: invalid device function"
     - CUDA driver version is insufficient
     - NVIDIA driver on your system is too old
     - the provided PTX was compiled with an unsupported toolchain
@@ -152,6 +155,13 @@
   fix: >-
     Restart all shards. Run with CUDA_LAUNCH_BLOCKING=1 to find the kernel, and look for Xid errors in
     dmesg.
+
+- id: tpu_unknown_type
+  rank: symptom
+  any_level: true
+  match: [cloud_tpu_init failed]
+  cause: jax could not read this TPU's type. It is older than the TPU, or this is no TPU VM.
+  fix: "Upgrade it (`pip install -U 'jax[tpu]'`), and run on the TPU VM itself."
 
 - id: tpu_init
   rank: symptom

@@ -70,11 +70,13 @@
     - RayActorError
     - ActorDiedError
     - died unexpectedly
+    - server crashed for some reason
+    - EngineCore failed to start
   cause: The launcher saw one of its workers end.
   fix: Look above this line, or in that worker's log, for its own error.
 
 - id: aborted
   rank: echo
-  match: [SIGABRT, Aborted (core dumped), "Fatal Python error: Aborted"]
+  match: [SIGABRT, signal 6, Aborted (core dumped), "Fatal Python error: Aborted"]
   cause: The process aborted, as native code does after a fatal error.
   fix: Look above this line for that error. libtpu writes its own to /tmp/tpu_logs.

@@ -21,6 +21,7 @@
   match:
     - Ran out of memory in memory space hbm
     - Exceeded hbm capacity
+    - unlikely to have enough memory
     - "Resource exhausted: Failed to allocate"
     - "Resource exhausted: Out of memory"
     - "Resource exhausted: OOM"
@@ -83,6 +84,13 @@
   match: [No space left on device, Disk quota exceeded, PytorchStreamWriter failed writing file]
   cause: A disk is full.
   fix: Free space (`df -h`), or move the output and the caches (HF_HOME, TMPDIR) to a larger disk.
+
+- id: some_memory
+  rank: symptom
+  match: ["Error ... out of memory", "Error ... RESOURCE_EXHAUSTED", OutOfMemoryError, ResourceExhaustedError]
+  unless: [quota, "429", message larger than]
+  cause: Memory ran out, on a device or on the host. The rest of this line says which.
+  fix: Lower the batch size or the sequence length, or shard the model over more devices.
 
 - id: killed
   rank: symptom

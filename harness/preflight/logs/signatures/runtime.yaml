@@ -62,6 +62,7 @@
     - Number of devices ... must equal the product of mesh_shape
     - Number of devices ... must be >= the product of mesh_shape
     - does not match the product of the parallelism
+    - Insufficient devices for ... mesh
     - Please enable SPMD via
     - replica groups should contain <n> replicas
     - SPMD is not supported with
@@ -93,10 +94,18 @@
     - Input tensor is not an XLA tensor
     - Expected XLA tensor. Got
     - Expected all tensors to be on the same device
+  cause: A tensor or a model is on another device than the one that the job runs on.
+  fix: Move the model and every input with .to(device).
+
+- id: needs_gpu
+  match:
     - Torch not compiled with CUDA enabled
     - Found no NVIDIA driver on your system
-  cause: A tensor or a model is on another device than the one that the job runs on.
-  fix: Move the model and every input with .to(device), and remove any hard-coded .cuda().
+    - No CUDA GPUs are available
+    - "No such file or directory: 'nvidia-smi'"
+    - Failed to infer device type
+  cause: The code asks for a GPU, and this host or this build of the package has none.
+  fix: On a TPU, use the library's TPU build and option, and remove .cuda(). In Docker, pass --gpus.
 
 - id: not_compilable
   rank: symptom
@@ -107,7 +116,10 @@
     - "Unimplemented: From /job"
     - node XRTCompile
     - Computation requires more parameters
-    - Mosaic failed to compile TPU kernel
+    - Mosaic failed to compile
+    - Failed to compile a Mosaic module
+    - Compilation failure
+    - compile permanent error
     - Error while lowering
   unless: [Unable to initialize backend]
   cause: XLA cannot compile an operation with these types or shapes for this device.

@@ -7,6 +7,10 @@
     - heads ... not divisible by
     - must be divisible by tensor parallel
     - is not divisible by ... shards
+    - not divisible by mesh
+    - should evenly divide the shape
+    - not divisible by ... world size
+    - not divisible by ... tp size
     - "AssertionError: <n> is not divisible by <n>"
     - should be divisible by ... but it is equal to
     - head_num ... tensor_para ... == 0
@@ -17,8 +21,11 @@
   match:
     - Assertion ... tensor_para_size
     - Assertion ... pipeline_para_size
+    - Assertion ... tp * pp
+    - Assertion ... Number of GPUs
     - tensor_para_size ... must equal
-    - tensor_para_size ... world_size
+    - tensor_para_size ... world_size ... Assertion
+    - tensor_para ... pipeline_para ... Assertion fail
     - Loading a checkpoint for MP=<n> but world size is
     - number of required ... exceeds the total number of available
     - World size ... is larger than the number of available
