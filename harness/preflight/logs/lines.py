@@ -7,6 +7,8 @@ from harness.preflight.logs.phrases import fold
 from harness.redact import redact
 
 QUOTE_WIDTH = 240
+_LONGEST_SOURCE = 400
+_NEARBY = 200
 
 # Levels as Python's logging, glog and c10 write them, and the names of exceptions.
 _LEVEL = re.compile(
@@ -28,13 +30,13 @@ _QUOTING = re.compile(r"^[\s>]+")
 
 
 def is_source(line: str) -> bool:
-    return bool(_SOURCE.search(line))
+    return len(line) <= _LONGEST_SOURCE and bool(_SOURCE.search(line))
 
 
 def is_quiet(prefix: str) -> bool:
     """Whether what follows is only a warning, or less. Wrappers stack levels: the last wins."""
-    levels = [level.lastgroup for level in _LEVEL.finditer(prefix)]
-    return levels[-1:] == ["quiet"]
+    levels = list(_LEVEL.finditer(prefix, len(prefix) - _NEARBY)) or list(_LEVEL.finditer(prefix))
+    return bool(levels and levels[-1]["quiet"])
 
 
 def quote(line: str, shown: re.Pattern[bytes] | None = None) -> str:

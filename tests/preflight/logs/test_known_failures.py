@@ -83,6 +83,7 @@ WARNINGS = [
         "UserWarning: `tensorflow` can conflict with `torch-xla`.",
         "tensorflow_installed",
     ),
+    ("old-jax", "UserWarning: cloud_tpu_init failed: KeyError('v4-8')", "tpu_unknown_type"),
     ("no-tpu", "WARNING:root:Defaulting to PJRT_DEVICE=CPU", "cpu_fallback"),
     ("pip", "a 1 requires b<4, but you have b 5 which is incompatible.", "pip_conflict"),
 ]
@@ -117,7 +118,6 @@ KINDS = {
     "tpu_fault": "F0000 00:00:17 Non-OK-status: INTERNAL: Core halted unexpectedly",
     "device_assert": "RuntimeError: CUDA error: device-side assert triggered",
     "gpu_build": "CUDA error: no kernel image is available for execution on the device",
-    "tpu_unknown_type": "UserWarning: cloud_tpu_init failed: KeyError('v4-8')",
     "needs_gpu": "AssertionError: Torch not compiled with CUDA enabled",
     "some_memory": "RuntimeError: RESOURCE_EXHAUSTED: in words that are new",
     "tpu_init": "RuntimeError: UNKNOWN: TPU initialization failed: something new",
@@ -143,6 +143,7 @@ ECHOES = {
     "peer_closed": "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer",
     "connection_refused": "ERROR batch: Server error: Connection refused (os error 111)",
     "worker_exited": "ERROR text_generation_launcher: Shard 0 failed to start",
+    "client_at_exit": "RuntimeError: runtime.cc:17 : Check failed: !was_initialized",
     "aborted": "*** SIGABRT received by PID 31",
 }
 

@@ -53,6 +53,9 @@
   match:
     - No TPU Platform available
     - No TPU devices found
+    - No TPU devices were found
+    - TPUAccelerator can not run on your system
+    - XLAAccelerator can not run on your system
     - No jellyfish device found
     - No ba16c7433 device found
     - TpuPlatform is not available
@@ -157,8 +160,7 @@
     dmesg.
 
 - id: tpu_unknown_type
-  rank: symptom
-  any_level: true
+  rank: warning
   match: [cloud_tpu_init failed]
   cause: jax could not read this TPU's type. It is older than the TPU, or this is no TPU VM.
   fix: "Upgrade it (`pip install -U 'jax[tpu]'`), and run on the TPU VM itself."

@@ -75,6 +75,15 @@
   cause: The launcher saw one of its workers end.
   fix: Look above this line, or in that worker's log, for its own error.
 
+- id: client_at_exit
+  rank: echo
+  match:
+    - "Check failed: !was_initialized"
+    - ComputationClient already initialized
+    - InitializeComputationClient() can only be called once
+  cause: torch_xla tried to start its runtime again at exit, because the first start had failed.
+  fix: Look above this line for the first error.
+
 - id: aborted
   rank: echo
   match: [SIGABRT, signal 6, Aborted (core dumped), "Fatal Python error: Aborted"]

@@ -87,7 +87,12 @@
 
 - id: some_memory
   rank: symptom
-  match: ["Error ... out of memory", "Error ... RESOURCE_EXHAUSTED", OutOfMemoryError, ResourceExhaustedError]
+  match:
+    - RESOURCE_EXHAUSTED
+    - ResourceExhaustedError
+    - OutOfMemoryError
+    - RuntimeError ... out of memory
+    - error ... out of memory
   unless: [quota, "429", message larger than]
   cause: Memory ran out, on a device or on the host. The rest of this line says which.
   fix: Lower the batch size or the sequence length, or shard the model over more devices.
@@ -131,6 +136,6 @@
 - id: failed_check
   rank: symptom
   match: ["Check failed:", RET_CHECK failure, Non-OK-status, "ERROR ... Assertion fail", "ERROR ... Assertion failed"]
-  unless: [WaitForConnected]
+  unless: [WaitForConnected, was_initialized, can only be called once]
   cause: An internal check of the runtime failed. The rest of this line is its reason.
   fix: Rule out mismatched versions with `harness doctor`. If they match, report this line upstream.

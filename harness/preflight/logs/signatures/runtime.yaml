@@ -49,9 +49,8 @@
 - id: runtime_initialized
   match:
     - Runtime is already initialized
-    - InitializeComputationClient() can only be called once
     - Cannot replicate if number of devices ... is different from
-  cause: The XLA runtime was started in the parent, before xmp.spawn, or started twice.
+  cause: The XLA runtime was started in the parent, before xmp.spawn.
   fix: >-
     Move every call that touches or lists devices into the spawned function. In a notebook, restart the
     kernel first.
@@ -104,6 +103,7 @@
     - No CUDA GPUs are available
     - "No such file or directory: 'nvidia-smi'"
     - Failed to infer device type
+    - no available devices found, must be one of
   cause: The code asks for a GPU, and this host or this build of the package has none.
   fix: On a TPU, use the library's TPU build and option, and remove .cuda(). In Docker, pass --gpus.
 
@@ -116,6 +116,7 @@
     - "Unimplemented: From /job"
     - node XRTCompile
     - Computation requires more parameters
+    - Expected comparison type
     - Mosaic failed to compile
     - Failed to compile a Mosaic module
     - Compilation failure
