@@ -27,6 +27,7 @@ watchdog:             # the longest silence of a rank, in seconds, while it is
   startup_s: 900      # opening devices and building its state,
   compile_s: 1800     # compiling,
   step_s: 300         # and running
+  restarts: 0         # how often to resume from the last checkpoint after a crash or a hang
 
 train:
   steps: null         # overrides epochs
@@ -38,3 +39,11 @@ train:
   warmup_steps: 0     # the rate rises linearly over this many steps,
   decay_start: 0      # and from this step on
   decay_steps: 0      # falls quadratically over this many. 0: no decay
+  momentum: 0         # of sgd
+  weight_decay: 0     # this and momentum leave embedding tables alone, whose updates are sparse
+  checkpoint_every: null  # in steps. The last step is then saved too
+  checkpoint_keep: 2      # the newest this many
+  checkpoint_root: null   # the folder or fsspec URL that holds checkpoints/. Default: output
+  resume: null            # a checkpoint, a folder of them, or auto for the newest of this run's
+  profile_from: null      # trace from this step on, for TensorBoard's profiler,
+  profile_steps: 5        # over this many

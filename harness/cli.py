@@ -1,19 +1,22 @@
 """`python -m harness [COMMAND] [key=value ...]`."""
 
-import signal
 import sys
+import time
 import traceback
 from importlib import import_module
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import NoReturn
+
+import psutil
 
 from harness.config.compose import for_each_job
 from harness.config.errors import suggest
 from harness.config.schema import CommandConfig
 from harness.console import complain
-from harness.errors import ConfigError, HarnessError, Interrupted
+from harness.errors import ConfigError, HarnessError
 from harness.result import Result
+from harness.signals import Signalled, interruption, raise_on_signals
 
 # Each is a module in `harness.commands`, with the Hydra config named here.
 COMMANDS = {
@@ -26,28 +29,14 @@ COMMANDS = {
 
 
 def main() -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # `nohup` ignores SIGHUP on purpose.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _interrupt)
+    raise_on_signals()
     try:
         sys.exit(_run_jobs(*_split_command(sys.argv[1:])))
     except HarnessError as error:
         complain(error.message)
         sys.exit(error.exit_code)
-    except _Signalled as signalled:
+    except Signalled as signalled:
         sys.exit(128 + signalled.number)
-
-
-class _Signalled(BaseException):
-    """Not an Exception, so that no library's catch-all can swallow it."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-
-def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
-    raise _Signalled(number)
 
 
 def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
@@ -63,26 +52,35 @@ def _run_jobs(name: str, arguments: list[str]) -> int:
     """A sweep goes on after a failed job, and exits with the code of the first one."""
     command = import_module(f"harness.commands.{name}")
     codes: list[int] = []
+    started = _process_start()
 
     def run_job(config: CommandConfig) -> None:
-        codes.append(_execute(name, command, config))
+        nonlocal started
+        codes.append(_execute(name, command, config, started))
+        started = time.monotonic()
         if codes[-1] > 128:
-            raise _Signalled(codes[-1] - 128)
+            raise Signalled(codes[-1] - 128)
 
     for_each_job(COMMANDS[name], command.Config, arguments, run_job)
     return next(filter(None, codes), 0)
 
 
-def _execute(name: str, command: ModuleType, config: CommandConfig) -> int:
-    result = Result(name, Path(config.output), config.model_dump(mode="json", by_alias=True))
+def _process_start() -> float:
+    """On the monotonic clock. Times count from here, as the user's stopwatch would."""
+    since_boot = psutil.Process().create_time() - psutil.boot_time()
+    return time.monotonic() - (time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot)
+
+
+def _execute(name: str, command: ModuleType, config: CommandConfig, started: float) -> int:
+    keys = config.model_dump(mode="json", by_alias=True)
+    result = Result(name, Path(config.output), keys, started=started)
     result.open()
     try:
         command.execute(config, result)
     except HarnessError as error:
         result.failure = error
-    except _Signalled as signalled:
-        number = signalled.number
-        result.failure = Interrupted(f"Stopped by {signal.Signals(number).name}.", number)
+    except Signalled as signalled:
+        result.failure = interruption(signalled.number)
     except Exception:
         result.failure = HarnessError(f"This is a bug in the harness.\n{traceback.format_exc()}")
     result.close()

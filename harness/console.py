@@ -1,5 +1,7 @@
 """The one way to the user's terminal, so that nothing is shown unredacted or read as markup."""
 
+import sys
+
 from rich.console import Console
 from rich.text import Text
 
@@ -15,3 +17,14 @@ def say(text: str, style: str = "") -> None:
 
 def complain(text: str) -> None:
     stderr.print(Text.assemble(("error: ", "bold red"), redact(text)))
+
+
+def warn(text: str) -> None:
+    stderr.print(Text.assemble(("warning: ", "bold yellow"), redact(text)))
+
+
+def relay(stream: str, text: str) -> None:
+    """A worker's output, as it wrote it. A live progress bar intercepts these streams."""
+    file = getattr(sys, stream)
+    file.write(redact(text))
+    file.flush()

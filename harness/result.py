@@ -1,11 +1,12 @@
 """result.json: what a command did, for scripts and for later comparison."""
 
+import fcntl
 import json
-import os
 import socket
+import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from harness.errors import ConfigError, HarnessError
 from harness.preflight.findings import Finding
@@ -27,7 +28,10 @@ class Result:
     # Further top-level keys of one command, such as the causes that `explain` found.
     sections: dict[str, Any] = field(default_factory=dict)
     failure: HarnessError | None = None
-    host_index: int = 0
+    # When the command began, on the monotonic clock.
+    started: float = field(default_factory=time.monotonic)
+    _host_index: int = field(default=0, init=False)
+    _lock: IO[str] | None = field(default=None, init=False)
 
     @property
     def path(self) -> Path:
@@ -51,23 +55,51 @@ class Result:
         }
 
     def open(self) -> None:
-        """Make the folder, and drop an earlier result so that it cannot pass for this one."""
         try:
             self.output.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._unwritable(error) from error
+
+    def claim(self, host_index: int = 0) -> None:
+        """Keep other jobs out of the folder, and drop a result that could pass for this one's.
+
+        The hosts of a pod may share the folder, so each has a lock of its own.
+        """
+        self._host_index = host_index
+        try:
+            lock = (self.output / f".lock-{host_index}").open("w")
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._lock = lock
             self.path.unlink(missing_ok=True)
+        except BlockingIOError:
+            lock.close()
+            raise ConfigError(
+                f"Another job is using output={self.output}. Wait for it, or choose another folder."
+            ) from None
         except OSError as error:
             raise self._unwritable(error) from error
 
     def close(self) -> None:
-        """Write atomically. Where the hosts of a pod share the folder, host 0's result stands."""
-        if self.host_index and self.path.exists():
+        """Write the result, unless the folder is another job's."""
+        try:
+            if not self._lock:
+                self.claim(self._host_index)
+            self._write()
+        except ConfigError as error:
+            self.failure = self.failure or error
+        if self._lock:
+            self._lock.close()
+
+    def _write(self) -> None:
+        """Atomically. Where the hosts of a pod share the folder, host 0's result stands."""
+        if self._host_index and (self.output / ".lock-0").exists():
             return
-        partial = self.output / f".result.{self.host_index}.{os.getpid()}"
+        partial = self.output / f".result-{self._host_index}"
         try:
             partial.write_text(json.dumps(redact_json(self.to_json()), indent=2) + "\n")
             partial.replace(self.path)
         except OSError as error:
-            self.failure = self.failure or self._unwritable(error)
+            raise self._unwritable(error) from error
 
     def _unwritable(self, error: OSError) -> ConfigError:
         return ConfigError(

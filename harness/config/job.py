@@ -50,6 +50,12 @@ class RecipeSpec(Section):
 
     # `module:function`, which every rank calls with its `Worker`.
     main: ClassVar[str]
+    # `module:function`, for a recipe that must act before `xmp.spawn`. It is given the `Ranks`.
+    launch: ClassVar[str | None] = None
+    # `module:function` that builds the model of a checkpoint for `export`, if it can be exported.
+    export: ClassVar[str | None] = None
+    # Whether `main` hands a task to the harness's training loop, which makes checkpoints.
+    trains: ClassVar[bool] = True
 
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
         return Needs()
@@ -62,6 +68,13 @@ class RecipeSpec(Section):
         """Work done once per host, such as parsing data. Ranks get the JSON that it returns."""
         return {}
 
+    def identity(self) -> dict[str, Any]:
+        """The keys that a checkpoint must agree on to be this model's."""
+        return self.model_dump(mode="json", by_alias=True, include={"target", "model"})
+
+    def judge(self, metrics: dict[str, Any]) -> None:
+        """Raise a `HarnessError` if a run that ended well has still not done its job."""
+
 
 class JobConfig(CommandConfig):
     seed: Annotated[int, Field(ge=0, lt=2**32)]
@@ -72,6 +85,15 @@ class JobConfig(CommandConfig):
     train: TrainConfig
 
     trailing_key = "recipe.args"
+
+    def checkpoint_disk(self, checkpoint_bytes: int) -> dict[Path, int]:
+        """For `Needs`: the checkpoints that are kept, and the one being written."""
+        root = self.train.checkpoint_root or self.output
+        if not self.train.checkpoint_every or "://" in root:
+            return {}
+        # What a resumed run already holds there is counted as used, not as free.
+        held = len(list(Path(root, "checkpoints").glob("step-*")))
+        return {Path(root): checkpoint_bytes * max(1, self.train.checkpoint_keep + 1 - held)}
 
     @field_validator("recipe", mode="before")
     @classmethod

@@ -64,6 +64,7 @@ class WatchdogConfig(Section):
     startup_s: Seconds
     compile_s: Seconds
     step_s: Seconds
+    restarts: Index
 
 
 class TrainConfig(Section):
@@ -76,6 +77,14 @@ class TrainConfig(Section):
     warmup_steps: Index
     decay_start: Index
     decay_steps: Index
+    momentum: Annotated[float, Field(ge=0, lt=1)]
+    weight_decay: Annotated[float, Field(ge=0)]
+    checkpoint_every: Count | None
+    checkpoint_keep: Annotated[int, Field(ge=2)]
+    checkpoint_root: Text | None
+    resume: Text | None
+    profile_from: Count | None
+    profile_steps: Count
 
     def global_batch(self, devices: int) -> int:
         """The user's batch as it is, or the recipe's rounded up to a multiple of the devices."""

@@ -1,0 +1,35 @@
+"""JSON messages, one a line, between the supervisor and the processes under it."""
+
+import json
+import socket
+import threading
+from typing import Any
+
+Message = dict[str, Any]
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._unfinished = b""
+        self._sending = threading.RLock()
+
+    @classmethod
+    def connect(cls, address: str) -> "Channel":
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address)
+        return cls(connection)
+
+    def send(self, kind: str, **fields: Any) -> None:
+        line = json.dumps({"kind": kind, **fields}).encode() + b"\n"
+        with self._sending:
+            self.connection.sendall(line)
+
+    def receive(self) -> list[Message] | None:
+        """The messages that one read completes, or None once the other end has gone."""
+        try:
+            data = self.connection.recv(1 << 20)
+        except ConnectionResetError:
+            return None
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        return [json.loads(line) for line in lines] if data else None

@@ -1,0 +1,118 @@
+"""From what the supervisor saw of the ranks to the one failure that it reports."""
+
+import signal
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+
+from harness.errors import DeadlineError, HarnessError, WorkerError
+from harness.launch import stacks
+from harness.signals import interruption
+
+
+@dataclass
+class Rank:
+    """What the supervisor knows of a rank."""
+
+    number: int
+    pid: int
+    thread: int
+    heard: float
+    phase: str = "startup"
+    # The step that it has begun, counted from 1.
+    step: int | None = None
+    done: bool = False
+    # Those that it has been in.
+    phases: set[str] = field(default_factory=set)
+
+
+class Blame(IntEnum):
+    """Of several faults, on one host or many, the lowest is the cause and the rest follow."""
+
+    CAUSE = 0
+    SILENT = 1
+    WAITING = 2
+    ECHO = 3
+    NONE = 4
+
+
+@dataclass(frozen=True)
+class Fault:
+    error: HarnessError
+    blame: Blame = Blame.CAUSE
+
+    @property
+    def order(self) -> list[float]:
+        return [int(self.blame), self.error.step or 0]
+
+
+def where(phase: str | None, step: int | None) -> str:
+    return f"in phase {phase}" + (f" at step {step}" if step else "")
+
+
+def _about(rank: Rank, kind: type[HarnessError], message: str) -> HarnessError:
+    return kind(message, rank=rank.number, phase=rank.phase, step=rank.step)
+
+
+def preemption(outcome: str = "") -> HarnessError:
+    return interruption(signal.SIGTERM, outcome)
+
+
+def how_it_ended(status: int, out_of_memory: bool) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {member.value: member.name for member in signal.Signals}
+    ending = f"was killed by {names.get(-status, f'signal {-status}')}"
+    if out_of_memory:
+        return f"{ending}, because memory ran out,"
+    return f"{ending}, not for want of memory," if -status == signal.SIGKILL else ending
+
+
+def process_died(ranks: list[Rank], status: int, dump: str, out_of_memory: bool) -> Fault:
+    """`ranks` are the threads of the process, if it got as far as starting any."""
+    ending = how_it_ended(status, out_of_memory)
+    fix = "\nfix: lower train.batch_size, or use a host with more memory" if out_of_memory else ""
+    if not ranks:
+        message = f"A worker process {ending} in phase startup.{fix}"
+        return Fault(WorkerError(message, phase="startup"))
+    by_thread = stacks.parse(dump)
+    crashed = [r for r in ranks if r.thread in by_thread and by_thread[r.thread].current]
+    rank = min(crashed or ranks, key=lambda rank: (rank.done, rank.step or 0, rank.number))
+    who = f"Rank {rank.number}"
+    if len(ranks) > 1 and not crashed:
+        who = f"The process of ranks {', '.join(map(str, sorted(r.number for r in ranks)))}"
+    stack = f"\n{by_thread[rank.thread]}" if rank.thread in by_thread else ""
+    message = f"{who} {ending} {where(rank.phase, rank.step)}.{stack}{fix}"
+    return Fault(_about(rank, WorkerError, message))
+
+
+def returned_early(rank: Rank) -> Fault:
+    message = (
+        f"Rank {rank.number} returned early, {where(rank.phase, rank.step)}, while other ranks "
+        "went on. Every rank must take part in every collective."
+    )
+    return Fault(_about(rank, WorkerError, message))
+
+
+def hang(ranks: list[Rank], folder: Path, now: float, limit: str) -> Fault:
+    """Name the rank that the others are waiting for. `limit` is the key=value that ran out."""
+    running = [rank for rank in ranks if not rank.done]
+    stacks.request_dumps(folder, (rank.pid for rank in running))
+    found = {r.number: stacks.parse(stacks.read_dump(folder, r.pid)).get(r.thread) for r in running}
+
+    def waiting(rank: Rank) -> bool:
+        stack = found[rank.number]
+        return bool(stack and stack.waiting)
+
+    rank = min(running, key=lambda rank: (waiting(rank), rank.step or 0, rank.heard))
+    finished = [rank for rank in ranks if rank.done]
+    if finished and waiting(rank):
+        return returned_early(finished[0])
+    stack = found[rank.number]
+    message = (
+        f"Rank {rank.number} hung {where(rank.phase, rank.step)}: silent for "
+        f"{now - rank.heard:.1f} s, and the limit is {limit}.\n"
+        + (f"Its stack, innermost last:\n{stack}" if stack else "Its process does not respond.")
+    )
+    blame = Blame.WAITING if waiting(rank) else Blame.SILENT
+    return Fault(_about(rank, DeadlineError, message), blame)

@@ -1,0 +1,48 @@
+"""What the supervisor asks the launcher to run."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from harness.config.job import JobConfig
+from harness.placement import Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    config: JobConfig
+    placement: Placement
+    # The probe runs in place of the recipe.
+    probe: bool = False
+    # What the recipe's `prepare` returned.
+    prepared: dict[str, Any] = field(default_factory=dict)
+    # The checkpoint to start from, and those that were passed over as torn.
+    resume: str | None = None
+    torn: tuple[str, ...] = ()
+    # False where the hosts of a pod have no folder in common.
+    can_save: bool = True
+
+    @property
+    def ranks_in_step(self) -> bool:
+        """Whether every rank takes the same steps, so that one which returns first is at fault."""
+        return bool(self.config.recipe and self.config.recipe.trains and not self.probe)
+
+    def to_json(self) -> dict[str, Any]:
+        config = self.config.model_dump(mode="json", by_alias=True, include=_JOB_KEYS)
+        return {**vars(self), "config": config, "placement": asdict(self.placement)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Job":
+        rebuilt = {
+            **_with_tuples(fields),
+            "config": JobConfig.model_validate(fields["config"]),
+            "placement": Placement(**_with_tuples(fields["placement"])),
+        }
+        return cls(**rebuilt)
+
+
+# `doctor` adds keys that mean nothing to a worker.
+_JOB_KEYS = set(JobConfig.model_fields)
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(item) if isinstance(item, list) else item for key, item in fields.items()}

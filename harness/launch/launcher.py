@@ -1,0 +1,159 @@
+"""The supervisor's handle on the launcher and on everything that it starts."""
+
+import json
+import os
+import secrets
+import selectors
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import IO
+
+from harness.config.job import JobConfig
+from harness.launch.channel import Channel, Message
+from harness.launch.job import Job
+from harness.launch.logs import Logs
+from harness.launch.process_tree import kill_descendants
+from harness.placement import Placement
+
+# `-c` would put the working folder on the path, so the supervisor's own path is handed over.
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
+    "from harness.runtime.launcher import main; main()"
+)
+# Reading in turns, not on every event, keeps the supervisor off the workers' cores.
+_POLL_S = 0.02
+_CLEANUP_S = 30
+
+
+class Launcher:
+    """Starts importing at once. Leaving the `with` block ends every process."""
+
+    def __init__(self, config: JobConfig, placement: Placement, logs: Logs) -> None:
+        self.logs = logs
+        # Set once the import is through.
+        self.pid: int | None = None
+        self.busy = False
+        self.alive = True
+        # An abstract address has no length limit to meet and leaves no file behind.
+        self._address = f"\0xla-harness-{secrets.token_hex(8)}"
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self._address)
+        self._listener.listen(socket.SOMAXCONN)
+        ours, theirs = socket.socketpair()
+        self._control = Channel(ours)
+        lifeline, self._lifeline = os.pipe()
+        arguments = [theirs.fileno(), lifeline, config.runtime.backend, json.dumps(sys.path)]
+        self.keeper = subprocess.Popen(
+            [sys.executable, "-u", "-c", _START, *map(str, arguments)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            pass_fds=(theirs.fileno(), lifeline),
+            env={**os.environ, **_device_variables(placement)},
+            start_new_session=True,
+        )
+        theirs.close()
+        os.close(lifeline)
+        assert self.keeper.stdout and self.keeper.stderr
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(ours, selectors.EVENT_READ, self._control)
+        for pipe in (self.keeper.stdout, self.keeper.stderr):
+            self._selector.register(pipe, selectors.EVENT_READ, pipe)
+
+    def __enter__(self) -> "Launcher":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        os.close(self._lifeline)
+        try:
+            self.keeper.wait(_CLEANUP_S)
+        except subprocess.TimeoutExpired:
+            pass  # a process stuck in a device driver cannot be waited for
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(self.keeper.pid, signal.SIGKILL)  # in case the keeper itself was killed
+        self.poll()
+        for key in list(self._selector.get_map().values()):
+            key.fileobj.close()  # type: ignore[union-attr]
+        self._selector.close()
+
+    def start(self, job: Job) -> None:
+        self.busy = True
+        stacks = str(self.logs.stacks.resolve())
+        with suppress(BrokenPipeError):  # `poll` will tell how the launcher died
+            self._control.send("run", job=job.to_json(), address=self._address, stacks=stacks)
+
+    def end_job(self) -> None:
+        """Kill the running job, if any, and wait until it has let go of the devices."""
+        deadline = time.monotonic() + _CLEANUP_S
+        while self.busy and self.alive and self.pid and time.monotonic() < deadline:
+            kill_descendants(self.pid)
+            self.poll()
+
+    def poll(self) -> list[Message]:
+        """After a short pause, the events that have come. Output goes straight to the logs."""
+        time.sleep(_POLL_S)
+        events = []
+        # Several turns, so that what a rank said just before it ended is not left behind.
+        for _ in range(8):
+            for key, _ in self._selector.select(0):
+                events += self._read(key)
+        if self.alive and self.keeper.poll() is not None:
+            self.alive = False
+            events.append({"kind": "launcher_ended", "status": self.keeper.returncode})
+        # A process's end explains less than its last words, which may have been read later.
+        return sorted(events, key=lambda event: event["kind"].endswith("_ended"))
+
+    def _read(self, key: selectors.SelectorKey) -> Iterator[Message]:
+        if key.fileobj is self._listener:
+            self._accept()
+        elif isinstance(key.data, Channel):
+            messages = key.data.receive()
+            if messages is None:
+                self._selector.unregister(key.fileobj)
+                key.data.connection.close()
+            for message in messages or ():
+                self._note(message)
+                yield message
+        else:
+            self._copy_output(key.data)
+
+    def _note(self, message: Message) -> None:
+        match message["kind"]:
+            case "ready":
+                self.pid = message["pid"]
+            case "job_ended":
+                self.busy = False
+            case "launcher_ended":
+                self.alive = False
+            case "output":
+                self.logs.from_rank(message["rank"], message["stream"], message["text"])
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        # Abstract sockets have no permissions, so any user of the host could connect.
+        if struct.unpack("3i", credentials)[1] == os.geteuid():
+            self._selector.register(connection, selectors.EVENT_READ, Channel(connection))
+        else:
+            connection.close()
+
+    def _copy_output(self, pipe: IO[bytes]) -> None:
+        data = os.read(pipe.fileno(), 1 << 16)
+        self.logs.from_host("stdout" if pipe is self.keeper.stdout else "stderr", data)
+        if not data:
+            self._selector.unregister(pipe)
+            pipe.close()
+
+
+def _device_variables(placement: Placement) -> dict[str, str]:
+    if placement.device == "tpu":
+        return {"PJRT_DEVICE": "TPU"}
+    return {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(placement.local_devices)}

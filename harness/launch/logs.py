@@ -1,0 +1,100 @@
+"""`logs/`: a file for each rank, and one for what the runtime prints on this host."""
+
+import codecs
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from harness.console import relay
+from harness.preflight.logs import Cause, diagnose_text
+from harness.redact import redact
+
+# A line this long is written out unfinished.
+_LONGEST_LINE = 1 << 20
+
+
+class Logs:
+    def __init__(self, output: Path, host_index: int) -> None:
+        self.folder = output / "logs"
+        self.folder.mkdir(exist_ok=True)
+        self.host_log = self.folder / f"host-{host_index}.log"
+        # Workers write their stacks here themselves, since a crash leaves no time for more.
+        self.stacks = self.folder / f"stacks-{host_index}"
+        self._files: dict[Path, BinaryIO] = {}
+        self._starts: dict[Path, int] = {}
+        self._unfinished: dict[tuple[Path, str], str] = {}
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {stream: decoder("replace") for stream in ("stdout", "stderr")}
+
+    def __enter__(self) -> "Logs":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.finish_lines()
+        self.collect_stacks()
+        for file in self._files.values():
+            file.close()
+
+    def _log_of(self, rank: int | None) -> Path:
+        return self.host_log if rank is None else self.folder / f"rank-{rank}.log"
+
+    def from_rank(self, rank: int | None, stream: str, text: str) -> None:
+        self._add(self._log_of(rank), stream, text)
+
+    def record(self, rank: int | None, text: str) -> None:
+        """For the log alone, not the console."""
+        self._write(self._log_of(rank), f"{text.rstrip()}\n")
+
+    def from_host(self, stream: str, data: bytes) -> None:
+        self._add(self.host_log, stream, self._decoders[stream].decode(data))
+
+    def _write(self, path: Path, text: str) -> None:
+        # A full disk must not hide the failure that it causes elsewhere.
+        with suppress(OSError):
+            if path not in self._files:
+                self._files[path] = path.open("ab", buffering=0)
+            self._starts.setdefault(path, self._files[path].tell())
+            self._files[path].write(redact(text).encode(errors="replace"))
+
+    def begin_job(self) -> None:
+        self._starts.clear()
+        self.stacks.mkdir(exist_ok=True)
+
+    def collect_stacks(self) -> None:
+        for dump in self.stacks.glob("*"):
+            if text := dump.read_text(errors="replace"):
+                self.record(None, f"Stacks of process {dump.stem}:\n{text}")
+        shutil.rmtree(self.stacks, ignore_errors=True)
+
+    def likely_cause(self) -> Cause | None:
+        """What `explain` makes of the present job's logs."""
+        return next((cause for cause in diagnose_text(self.recent()) if not cause.echo), None)
+
+    def recent(self, limit: int = 1 << 20) -> str:
+        """The end of what the present job wrote: files also hold earlier runs and attempts."""
+        self.finish_lines()
+        parts = []
+        for path, start in self._starts.items():
+            with suppress(OSError), path.open("rb") as file:
+                file.seek(max(start, path.stat().st_size - limit))
+                parts.append(file.read().decode(errors="replace"))
+        return "".join(parts)
+
+    def finish_lines(self) -> None:
+        for (path, stream), text in list(self._unfinished.items()):
+            if text:
+                self._add(path, stream, "\n")
+
+    def _add(self, path: Path, stream: str, text: str) -> None:
+        """Whole lines only, because half a secret cannot be recognised."""
+        text = self._unfinished.get((path, stream), "") + text
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if len(text) - end > _LONGEST_LINE:
+            end = len(text)
+        self._unfinished[path, stream] = text[end:]
+        if end:
+            self._write(path, text[:end])
+            # The runtime's standard error is chatter, unless something fails.
+            if (path, stream) != (self.host_log, "stderr"):
+                relay(stream, text[:end])

@@ -1,0 +1,62 @@
+"""The ranks' events, summed up into the metrics of result.json."""
+
+import time
+from array import array
+from typing import Any
+
+from harness.launch.channel import Message
+
+MOST_LOSSES = 10_000
+
+
+class Record:
+    def __init__(self, started: float, devices: int) -> None:
+        self._started = started
+        self._devices = devices
+        self._values: dict[str, Any] = {}
+        self._losses = array("d")
+        self._timed_steps = self._timed_samples = 0
+        self._timed_s = 0.0
+
+    def add(self, event: Message) -> None:
+        match event["kind"]:
+            case "plan":
+                # After a restart, the steps since the checkpoint run again.
+                first = self._values.setdefault("resumed_from_step", event["done"])
+                del self._losses[max(0, event["done"] - first) :]
+            case "loss":
+                self._values.setdefault("first_step_s", time.monotonic() - self._started)
+                self._losses.append(event["loss"])
+                if event["seconds"] is not None:
+                    self._timed_steps += 1
+                    self._timed_samples += event["samples"]
+                    self._timed_s += event["seconds"]
+            case "at" if event["step"] and event["phase"] == "script":
+                self._values.setdefault("first_step_s", time.monotonic() - self._started)
+            case "metrics":
+                self._values.update(event["values"])
+            case "counters":
+                self._merge_counters(event["values"])
+
+    def _merge_counters(self, counters: dict[str, Any]) -> None:
+        """Each process counts for itself: take the most of a number, and the union of a list."""
+        for name, value in counters.items():
+            if isinstance(value, list):
+                self._values[name] = sorted({*self._values.get(name, ()), *value})
+            else:
+                self._values[name] = max(self._values.get(name, 0), value)
+
+    def metrics(self) -> dict[str, Any]:
+        metrics = dict(self._values)
+        if self._losses:
+            stride = -(-len(self._losses) // MOST_LOSSES)
+            metrics["steps"] = len(self._losses)
+            # Counted from the end, so that the last loss is always there.
+            metrics["losses"] = self._losses[::-stride][::-1].tolist()
+            if stride > 1:
+                metrics["losses_stride"] = stride
+        if self._timed_steps:
+            metrics["step_ms"] = 1000 * self._timed_s / self._timed_steps
+            metrics["samples_per_s"] = self._timed_samples / self._timed_s
+            metrics["samples_per_s_per_device"] = metrics["samples_per_s"] / self._devices
+        return metrics

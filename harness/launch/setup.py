@@ -1,0 +1,117 @@
+"""The preflight from end to end: static findings, the roll call on a pod, then the probe."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from harness.config.job import JobConfig
+from harness.errors import PreflightError
+from harness.launch.job import Job
+from harness.launch.peers import Peers
+from harness.preflight import report
+from harness.preflight.findings import Finding
+from harness.preflight.static import Examination
+from harness.result import Result
+
+if TYPE_CHECKING:
+    from harness.launch.supervisor import Supervisor
+
+_PROBE_IDS = ("probe.import", "probe.numpy", "probe.devices", "probe.collectives")
+
+
+class Setup:
+    """Leaving the `with` block ends the launcher and closes the links to other hosts."""
+
+    def __init__(
+        self, config: JobConfig, examination: Examination, result: Result, everything: bool
+    ) -> None:
+        self.config = config
+        self.placement = examination.placement
+        self.peers = Peers(self.placement)
+        self._examination = examination
+        self._result = result
+        self._everything = everything
+        self._resources = ExitStack()
+
+    def __enter__(self) -> "Setup":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._resources.__exit__(*error)  # type: ignore[arg-type]
+
+    def check_hosts(self) -> None:
+        """Report the static findings and, on a pod, agree on them with the other hosts."""
+        self._result.environment = self._examination.environment
+        self._result.claim(self.placement.host_index)
+        failure = self.add(self._examination.findings)
+        if self.placement.host_count > 1:
+            self._roll_call(failure)
+        elif failure:
+            self._skip_probe("the static checks failed")
+            raise failure
+
+    @cached_property
+    def supervisor(self) -> "Supervisor":
+        """The first use starts the launcher, which imports torch in the background."""
+        from harness.launch.launcher import Launcher
+        from harness.launch.logs import Logs
+        from harness.launch.supervisor import Supervisor
+
+        logs = self._resources.enter_context(Logs(self._result.output, self.placement.host_index))
+        launcher = self._resources.enter_context(Launcher(self.config, self.placement, logs))
+        return Supervisor(launcher, self.peers)
+
+    def probe(self) -> None:
+        preflight = self.config.preflight
+        if preflight.sysroot or not preflight.probe:
+            self._skip_probe("preflight.sysroot is set" if preflight.sysroot else "not asked for")
+            return
+        from harness.launch.probe import await_import, probe_devices
+        from harness.launch.watch import Limit
+
+        limit = Limit("preflight.probe_s", preflight.probe_s)
+        with self.peers.together():
+            imported = await_import(self.supervisor.launcher, limit)
+            self.add([imported])
+            # Nothing can run without the import, so this failure cannot be passed over.
+            if failure := report.failure([imported]):
+                self._skip_probe("the import failed")
+                raise failure
+        with self.peers.together():
+            job = Job(config=self.config, placement=self.placement, probe=True)
+            if failure := self.add(probe_devices(self.supervisor, job, limit)):
+                raise failure
+
+    def add(self, findings: list[Finding]) -> PreflightError | None:
+        """Store and show findings, and return the error that they amount to."""
+        findings = report.apply_skips(findings, self.config.preflight.skip)
+        self._result.preflight += findings
+        report.show(findings, self._everything)
+        return report.failure(findings)
+
+    def _roll_call(self, failure: PreflightError | None) -> None:
+        from harness.preflight.rollcall import RollCallError, roll_call
+
+        try:
+            links = roll_call(self.config, self.placement, self._result.environment, failure)
+        except RollCallError as error:
+            self._result.preflight += error.findings
+            self._skip_probe("the roll call failed")
+            raise
+        self.peers = Peers(self.placement, self._resources.enter_context(links))
+        self.add(links.findings)
+
+    def _skip_probe(self, reason: str) -> None:
+        done = {finding.id for finding in self._result.preflight}
+        self._result.preflight += [Finding(i, "skip", reason) for i in _PROBE_IDS if i not in done]
+
+
+@contextmanager
+def check_setup(
+    config: JobConfig, examination: Examination, result: Result, everything: bool
+) -> Iterator[Setup]:
+    with Setup(config, examination, result, everything) as setup:
+        setup.check_hosts()
+        setup.probe()
+        yield setup

@@ -1,0 +1,161 @@
+"""Following one job from its start to its end or its first fault."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from harness.errors import DeadlineError, WorkerError, error_from
+from harness.launch import faults, stacks
+from harness.launch.channel import Message
+from harness.launch.faults import Blame, Fault, Rank
+from harness.launch.job import Job
+from harness.launch.launcher import Launcher
+from harness.launch.memory import MemoryWatch
+
+# A peer's closed connection is an effect. Its cause gets this long to show itself.
+_ECHO_WAIT_S = 0.5
+
+
+@dataclass(frozen=True)
+class Limit:
+    key: str
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.seconds:g}"
+
+
+class Watch:
+    def __init__(
+        self,
+        launcher: Launcher,
+        job: Job,
+        limits: Mapping[str, Limit],
+        memory: MemoryWatch,
+        on_event: Callable[[Message], None],
+    ) -> None:
+        """`limits` has the longest silence for `startup`, `train` and any other phase."""
+        self.ranks: dict[int, Rank] = {}
+        self._launcher = launcher
+        self._job = job
+        self._limits = limits
+        self._memory = memory
+        self._on_event = on_event
+        self._faults: list[Fault] = []
+        self._first_fault_at = 0.0
+        self._last_heard = time.monotonic()
+        self.stopping = False
+        launcher.logs.begin_job()
+        launcher.start(job)
+
+    @property
+    def fault(self) -> Fault | None:
+        return min(self._faults, key=lambda fault: fault.blame, default=None)
+
+    def advance(self) -> bool:
+        """Take in what has happened. False once the job is over, with `fault` set if it failed."""
+        for event in self._launcher.poll():
+            self._handle(event)
+        self._memory.sample()
+        if not self._faults:
+            self._check_ranks()
+        if fault := self.fault:
+            waited = time.monotonic() - self._first_fault_at
+            return fault.blame == Blame.ECHO and waited < _ECHO_WAIT_S and self._launcher.busy
+        return self._launcher.busy
+
+    def stop(self) -> None:
+        """Pass SIGTERM on. Training saves and returns; a script does what it does under stock."""
+        self.stopping = True
+        pids = {rank.pid for rank in self.ranks.values() if rank.step}
+        if not pids:
+            self._add(Fault(faults.preemption("No step had run yet.")))
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
+
+    def suspect_hang(self) -> None:
+        """Another host's deadline passed, so the rank that holds it up may be one of ours."""
+        if not self._faults and any(not rank.done for rank in self.ranks.values()):
+            self._report_hang(self._limit(next(iter(self.ranks.values())).phase))
+
+    def _handle(self, event: Message) -> None:
+        now = time.monotonic()
+        match event["kind"]:
+            case "output":
+                return  # a rank that only prints is not making progress
+            case "hello":
+                self.ranks[event["rank"]] = Rank(event["rank"], event["pid"], event["thread"], now)
+                self._memory.relist()
+            case "at":
+                rank = self.ranks[event["rank"]]
+                if event["phase"] not in rank.phases:
+                    rank.phases.add(event["phase"])
+                    began = faults.where(event["phase"], event["step"])
+                    self._launcher.logs.record(rank.number, f"{time.strftime('%X')} {began}")
+                rank.phase, rank.step, rank.heard = event["phase"], event["step"], now
+            case "done":
+                self.ranks[event["rank"]].done = True
+                self._launcher.logs.record(event["rank"], f"{time.strftime('%X')} done")
+            case "note":
+                self._launcher.logs.record(event["rank"], event["text"])
+            case "failure":
+                self._rank_failed(event)
+            case "process_ended" | "job_ended":
+                self._process_ended(event["pid"], event["status"])
+            case "launcher_ended":
+                ending = faults.how_it_ended(event["status"], self._memory.ran_out())
+                self._add(Fault(WorkerError(f"The launcher {ending} mid-run.", phase="launch")))
+        self._last_heard = now
+        self._on_event(event)
+
+    def _rank_failed(self, event: Message) -> None:
+        error = error_from(event["error_kind"], event["exit_code"], event["message"])
+        error.rank, error.phase, error.step = event["rank"], event["phase"], event["step"]
+        self._launcher.logs.record(event["rank"], event["traceback"])
+        self._add(Fault(error, Blame.ECHO if event["echo"] else Blame.CAUSE))
+
+    def _process_ended(self, pid: int, status: int) -> None:
+        ranks = [rank for rank in self.ranks.values() if rank.pid == pid]
+        # The job's own process has no ranks of its own, unless it is the only one.
+        owed = ranks or list(self.ranks.values())
+        if status == 0 and owed and all(rank.done for rank in owed):
+            return
+        if self.stopping and status == -signal.SIGTERM:
+            self._add(Fault(faults.preemption()))
+            return
+        dump = stacks.read_dump(self._launcher.logs.stacks, pid)
+        out_of_memory = status == -signal.SIGKILL and self._memory.ran_out()
+        self._add(faults.process_died(ranks, status, dump, out_of_memory))
+
+    def _check_ranks(self) -> None:
+        now = time.monotonic()
+        running = [rank for rank in self.ranks.values() if not rank.done]
+        for rank in running:
+            if now - rank.heard > self._limit(rank.phase).seconds:
+                self._report_hang(self._limit(rank.phase))
+                return
+        if self._job.ranks_in_step:
+            furthest = max((rank.step or 0 for rank in running), default=0)
+            for rank in self.ranks.values():
+                if rank.done and (rank.step or 0) < furthest:
+                    self._add(faults.returned_early(rank))
+        if not running and now - self._last_heard > self._limit("startup").seconds:
+            what = "ended, but their processes did not" if self.ranks else "did not start"
+            message = f"The ranks {what} within {self._limit('startup')}."
+            self._add(Fault(DeadlineError(message, phase="startup"), Blame.SILENT))
+
+    def _limit(self, phase: str) -> Limit:
+        return self._limits.get(phase, self._limits["train"])
+
+    def _report_hang(self, limit: Limit) -> None:
+        ranks = list(self.ranks.values())
+        self._add(faults.hang(ranks, self._launcher.logs.stacks, time.monotonic(), str(limit)))
+
+    def _add(self, fault: Fault) -> None:
+        if not self._faults:
+            self._first_fault_at = time.monotonic()
+        self._faults.append(fault)

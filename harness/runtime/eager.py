@@ -1,0 +1,129 @@
+"""Plain PyTorch on the CPU, a process per rank over gloo: the numerical reference."""
+
+import multiprocessing
+import os
+import socket
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.runtime.protocol import PeerLost, Step, Tensors
+from harness.runtime.ranks import Ranks
+
+# The supervisor's deadlines come first, and say more.
+_NEVER = timedelta(days=7)
+
+
+def spawn(ranks: Ranks) -> None:
+    placement = ranks.job.placement
+    own = placement.hosts[placement.host_index] if placement.hosts else "127.0.0.1"
+    port = ranks.job.config.preflight.roll_call_port + 1 if placement.hosts else 0
+    listener = None
+    if placement.host_index == 0:
+        # Bound before the fork, so that no other program can take the port in between.
+        listener = socket.create_server((own, port), backlog=socket.SOMAXCONN)
+        port = listener.getsockname()[1]
+
+    def connect(rank: int) -> "EagerRuntime":
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // placement.local_devices))
+        if placement.devices == 1:
+            return EagerRuntime(None)
+        store = dist.TCPStore(
+            placement.hosts[0] if placement.hosts else own,
+            port,
+            is_master=rank == 0,
+            timeout=_NEVER,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener and rank == 0 else None,
+        )
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=own)]
+        options._timeout = _NEVER
+        return EagerRuntime(dist.ProcessGroupGloo(store, rank, placement.devices, options))  # type: ignore[call-overload]
+
+    def main(local_rank: int) -> None:
+        ranks.prepare_process()
+        rank = placement.host_index * placement.local_devices + local_rank
+        ranks.run_rank(rank, local_rank, lambda: connect(rank))
+
+    ranks.report_deaths()
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=main, args=(i,)) for i in range(placement.local_devices)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+
+class EagerRuntime:
+    execution = "eager"
+    device = torch.device("cpu")
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.rank: int = group.rank() if group else 0
+        self.ranks = self.parts = self.devices = group.size() if group else 1
+        self.blocks = [self.rank]
+        self.part = torch.tensor([self.rank], dtype=torch.int32)
+
+    def put(self, arrays: Mapping[str, Any], split: bool) -> Tensors:
+        return {name: torch.as_tensor(array).clone() for name, array in arrays.items()}
+
+    def fetch(self, tensor: Tensor, split: bool = False) -> Tensor:
+        return tensor.detach().clone()
+
+    def zeros(self, block_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(block_shape, dtype=dtype)
+
+    def compile(self, step: Step, split: Collection[str] = ()) -> Step:
+        return step
+
+    def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
+        if not self._group:
+            return tensors
+        joined = torch.cat([tensor.flatten() for tensor in tensors])
+        self._meet(lambda: self._group.allreduce([joined]))
+        pieces = joined.split([tensor.numel() for tensor in tensors])
+        return [piece.view_as(t).to(t.dtype) for piece, t in zip(pieces, tensors, strict=True)]
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        if not self._group:
+            return tensor
+        parts = tensor.new_empty((self.parts, *tensor.shape))
+        self._meet(lambda: self._group.allgather([list(parts)], [tensor.contiguous()]))
+        return parts.flatten(0, 1)
+
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
+        return self.all_reduce([tensor])[0].chunk(self.parts)[self.rank]
+
+    def _meet(self, start: Callable[[], Any]) -> None:
+        work = start()
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise PeerLost(str(error)) from error
+
+    def seed(self, value: int) -> None:
+        torch.default_generator.manual_seed(value)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def profile(self, folder: Path) -> AbstractContextManager[Any]:
+        handler = torch.profiler.tensorboard_trace_handler(str(folder))
+        return torch.profiler.profile(on_trace_ready=handler)
+
+    def describe_device(self) -> str:
+        return "CPU"
+
+    def compiles(self) -> None:
+        return None
+
+    def fallbacks(self) -> list[str]:
+        return []

@@ -1,0 +1,83 @@
+"""What a recipe may ask of its devices. XLA and eager PyTorch both provide it."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+# Changes its first argument's tensors in place, and returns any others by name.
+Step = Callable[[Tensors, Tensors], Tensors]
+
+
+class PeerLost(Exception):
+    """A collective failed because another rank has gone: an effect, not a cause."""
+
+
+class Runtime(Protocol):
+    """A *split* tensor is cut along its first dimension into one block for each device.
+
+    A rank of `replicas` mode sees its own block, and collectives join the blocks. Under SPMD the
+    program sees the whole tensor and the compiler adds the communication, so the collectives
+    change no values. Code written for the first works unchanged under the second.
+    """
+
+    device: torch.device
+    # In the whole slice.
+    devices: int
+    # This rank feeds share `rank` of `ranks` equal shares of each batch.
+    rank: int
+    ranks: int
+    # The blocks of a split tensor that are on this rank's devices.
+    blocks: list[int]
+    # The program sees one of `parts` equal parts of a split tensor. `part` says which, as a tensor
+    # of shape [1], so that every rank traces the same graph.
+    parts: int
+    part: Tensor
+    # How compiled steps have run: replay, lazy or eager.
+    execution: str
+
+    def put(self, arrays: Mapping[str, Any], split: bool) -> Tensors:
+        """Copy to the device: the whole tensors, or this rank's blocks of split ones."""
+
+    def fetch(self, tensor: Tensor, split: bool = False) -> Tensor:
+        """Copy a step's result to the host: all of it, or this rank's blocks."""
+
+    def zeros(self, block_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A split tensor that is made on the devices."""
+
+    def compile(self, step: Step, split: Collection[str] = ()) -> Step:
+        """`split` names the state and the outputs that are split.
+
+        The step's Python may run only once for each set of input shapes, so whatever changes
+        between calls must be in a tensor. Every rank must make the same calls in the same order.
+        """
+
+    def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
+        """The sum of each over the parts."""
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """The parts, joined."""
+
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
+        """This part of the sum over the parts."""
+
+    def seed(self, value: int) -> None:
+        """Seed the random operations of the next step."""
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """bf16 where the device is made for it."""
+
+    def profile(self, folder: Path) -> AbstractContextManager[Any]: ...
+
+    def describe_device(self) -> str:
+        """The kind of device that is really in use: TPU or CPU."""
+
+    def compiles(self) -> int | None:
+        """So far in this process. None where nothing is compiled."""
+
+    def fallbacks(self) -> list[str]:
+        """Operations that ran on the host because the device has no lowering for them."""

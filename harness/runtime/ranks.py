@@ -1,0 +1,131 @@
+"""The life of a worker process and of the ranks in it, whichever backend started them."""
+
+import faulthandler
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NoReturn
+
+from harness.errors import HarnessError, WorkerError
+from harness.launch import stacks
+from harness.launch.channel import Channel
+from harness.launch.faults import where
+from harness.launch.job import Job
+from harness.runtime import output
+from harness.runtime.protocol import PeerLost, Runtime
+from harness.runtime.reporter import Reporter
+from harness.runtime.worker import Worker
+
+
+class Ranks:
+    def __init__(self, order: dict[str, Any]) -> None:
+        """`order` is the supervisor's message: the job, and where to report."""
+        self.order = order
+        self.job = Job.from_json(order["job"])
+        self._preempted = threading.Event()
+
+    def reporter(self, rank: int | None = None) -> Reporter:
+        return Reporter(Channel.connect(self.order["address"]), rank)
+
+    def report_deaths(self) -> None:
+        """In the parent of the worker processes, before it starts them.
+
+        A process pool says only that it is broken. SIGCHLD tells which worker ended, and how.
+        """
+        reporter = self.reporter()
+
+        def report() -> None:
+            while True:
+                child = signal.sigwaitinfo([signal.SIGCHLD])
+                if child.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED):
+                    sign = 1 if child.si_code == os.CLD_EXITED else -1
+                    reporter.send("process_ended", pid=child.si_pid, status=sign * child.si_status)
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        threading.Thread(target=report, daemon=True).start()
+
+    def prepare_process(self) -> None:
+        """In the main thread of a worker process, before any device is touched."""
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        output.install()
+        dump = stacks.dump_file(Path(self.order["stacks"]), os.getpid()).open("a")
+        faulthandler.enable(dump)
+        faulthandler.register(stacks.DUMP_SIGNAL, dump)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if self.job.ranks_in_step:
+            signal.signal(signal.SIGTERM, lambda *_: self._preempted.set())
+            # A data loader's processes are ended by SIGTERM.
+            os.register_at_fork(after_in_child=_default_sigterm)
+
+    def run_rank(
+        self,
+        rank: int,
+        local_rank: int,
+        connect: Callable[[], Runtime],
+        main: Callable[[Worker], None] | None = None,
+    ) -> None:
+        reporter = self.reporter(rank)
+        reporter.send("hello", pid=os.getpid(), thread=threading.get_ident())
+        output.route_this_thread(reporter)
+        try:
+            reporter.at("startup")
+            runtime = connect()
+            self._check_devices(runtime)
+            main = main or resolve_name(self._main_name())
+            main(Worker(self.job, runtime, reporter, local_rank == 0, self._preempted))
+        except BaseException as error:
+            fail(reporter, error)
+        reporter.send("done")
+
+    def _main_name(self) -> str:
+        recipe = self.job.config.recipe
+        return recipe.main if recipe and not self.job.probe else "harness.runtime.probe:main"
+
+    def _check_devices(self, runtime: Runtime) -> None:
+        placement = self.job.placement
+        found = runtime.devices, runtime.describe_device()
+        expected = placement.devices, placement.device.upper()
+        if found != expected:
+            raise WorkerError(
+                "The runtime has {} {} device(s) where the preflight counted {} {}. ".format(
+                    *found, *expected
+                )
+                + "Check runtime.devices, and any TPU_ variables that narrow the topology."
+            )
+
+
+def _default_sigterm() -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def fail(reporter: Reporter, error: BaseException) -> NoReturn:
+    """Report, and wait to be killed: leaving would make the peers fail with errors of their own."""
+    who = "The worker" if reporter.rank is None else f"Rank {reporter.rank}"
+    place = where(reporter.phase, reporter.step)
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    if isinstance(error, HarnessError):
+        known = error
+    elif isinstance(error, BrokenExecutor) and reporter.rank is None:
+        known = WorkerError("A worker process died, and left no word of why.")
+    elif isinstance(error, SystemExit):
+        known = WorkerError(f"{who} exited early {place}, by sys.exit({error.code!r}).\n{trace}")
+    else:
+        known = WorkerError(f"{who} raised {type(error).__name__} {place}.\n{trace}")
+    reporter.send(
+        "failure",
+        error_kind=known.kind,
+        exit_code=int(known.exit_code),
+        message=known.message,
+        phase=reporter.phase,
+        step=known.step or reporter.step,
+        traceback=trace,
+        echo=isinstance(error, PeerLost | BrokenExecutor),
+    )
+    while True:
+        signal.pause()

@@ -1,0 +1,33 @@
+"""What a recipe's `main` is given on every rank."""
+
+import threading
+from dataclasses import dataclass
+
+from harness.config.job import JobConfig
+from harness.launch.job import Job
+from harness.runtime.protocol import Runtime
+from harness.runtime.reporter import Reporter
+
+
+@dataclass(frozen=True)
+class Worker:
+    job: Job
+    runtime: Runtime
+    reporter: Reporter
+    # One rank on each host speaks for all, where all would say the same.
+    leads: bool
+    # Set when this process receives SIGTERM.
+    preempted: threading.Event
+
+    @property
+    def config(self) -> JobConfig:
+        return self.job.config
+
+    @property
+    def global_batch(self) -> int:
+        return self.config.train.global_batch(self.runtime.devices)
+
+    def say(self, text: str, warning: bool = False) -> None:
+        """Once a host, however many ranks call it."""
+        if self.leads:
+            self.reporter.note(text, warning)

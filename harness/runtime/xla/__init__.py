@@ -1,0 +1,1 @@
+"""The XLA runtime: the only code that imports torch_xla."""

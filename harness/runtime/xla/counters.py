@@ -1,0 +1,18 @@
+"""torch_xla's own counts. They are per process, so ranks that are threads share them."""
+
+from torch_xla.debug import metrics
+
+
+def compiles() -> int:
+    samples = metrics.metric_data("CompileTime")
+    return samples[0] if samples else 0
+
+
+def graphs() -> int:
+    """Lazy graphs that were sent to the device, whether or not they had to be compiled."""
+    return sum(metrics.counter_value(name) or 0 for name in ("CachedCompile", "UncachedCompile"))
+
+
+def fallback_calls() -> dict[str, int]:
+    names = [name for name in metrics.counter_names() if name.startswith("aten::")]
+    return {name: metrics.counter_value(name) for name in sorted(names)}

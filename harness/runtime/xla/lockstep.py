@@ -1,0 +1,53 @@
+"""How the threads of one process take turns at the runtime."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class Turns:
+    """Tracing for replay sets process-wide flags, and TPU v2 and v3 have two ranks a process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def join(self) -> None:
+        """Called once by each rank's thread."""
+
+    def meet(self) -> None:
+        """Called before a graph that may hold a collective is run."""
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """For whatever may compile."""
+        self.meet()
+        with self._lock:
+            yield
+        self.meet()
+
+
+class CpuLockstep(Turns):
+    """What collectives between CPU devices need. None of it applies to a TPU.
+
+    XLA's CPU collectives match only between runs of the very same executable, which the lock
+    sees to, and abort the process if a rank is 15 s late, which the barrier prevents.
+    """
+
+    def __init__(self, devices: int) -> None:
+        super().__init__()
+        self._barrier = threading.Barrier(devices)
+        # A collective blocks a pool thread until all devices have come, so the pool must be
+        # larger than their number, and a launch must not wait in a queue behind one.
+        os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"
+        asked = int(os.environ.get("XLA_THREAD_POOL_SIZE") or 0)
+        os.environ["XLA_THREAD_POOL_SIZE"] = str(max(asked, 2 * devices))
+
+    def join(self) -> None:
+        # Autograd's own thread may still hold tensors at the sync, which changes the graph.
+        torch.autograd.set_multithreading_enabled(False)
+
+    def meet(self) -> None:
+        self._barrier.wait()

@@ -1,0 +1,136 @@
+"""Trace a step once, then run its executable directly, with the state's buffers donated.
+
+This is the one place that relies on torch_xla's private graph calls, as its dynamo bridge does.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch_xla
+from torch import Tensor
+from torch_xla import _XLAC
+
+from harness.runtime.protocol import Step, Tensors
+from harness.runtime.xla import counters
+
+_CALLS = (
+    "_check_tensor_need_materialization",
+    "_clear_pending_irs",
+    "_get_base_seed_as_tensor",
+    "_get_graph_hash",
+    "_get_seed_info_id",
+    "_get_tensors_handle",
+    "_get_tensors_xla_device_data_node",
+    "_run_cached_graph",
+    "_set_allow_execution",
+    "_set_buffer_donation",
+    "_xla_set_enable_alias_with_buffer_donor_config",
+    "_xla_warm_up_cache",
+)
+_ORDERING_ROUNDS = 4
+
+
+class CannotReplay(Exception):
+    """The reason, as a clause. The state is as it was."""
+
+
+class Replay:
+    """A step's executable for one set of shapes."""
+
+    def __init__(self, step: Step, state: Tensors, inputs: Tensors) -> None:
+        if missing := [name for name in _CALLS if not hasattr(_XLAC, name)]:
+            raise CannotReplay(f"torch_xla {torch_xla.__version__} has no {missing[0]}")
+        self._device = str(torch_xla.device())
+        arguments = [*state.values(), *inputs.values()]
+        if any(_XLAC._check_tensor_need_materialization(arguments)):
+            raise CannotReplay("an argument is still a pending computation")
+        handles = _XLAC._get_tensors_handle(arguments)
+        if len(set(handles)) < len(handles):
+            raise CannotReplay("two arguments share one buffer")
+        places = [(0, name) for name in state] + [(1, name) for name in inputs]
+        self._place_of = dict(zip(handles, places, strict=True))
+        try:
+            changed, outputs = _trace(step, state, inputs)
+            results = self._bind(changed, outputs)
+            self._hash = _compile(results, [state[name] for name in self._changed])
+        finally:
+            _XLAC._clear_pending_irs(self._device)
+
+    def __call__(self, state: Tensors, inputs: Tensors) -> Tensors:
+        sources = (state, inputs)
+        arguments = list(self._constants)
+        for position, (source, name) in self._slots:
+            arguments[position] = sources[source][name]
+        for position in self._seed_slots:
+            arguments[position] = _XLAC._get_base_seed_as_tensor(self._device)
+        results = _XLAC._run_cached_graph(self._hash, arguments)
+        state.update(zip(self._changed, results, strict=False))
+        return dict(zip(self._outputs, results[len(self._changed) :], strict=True))
+
+    def _bind(self, changed: Tensors, outputs: Tensors) -> list[Tensor]:
+        """Order the results, and learn which of the graph's parameters are our arguments.
+
+        XLA pairs donated buffers with results of the same shape by position. If a table and its
+        accumulator cross, the numbers stay right and both are copied at every step. So the
+        results follow the order of the parameters, which in turn depends on theirs.
+        """
+        self._outputs, order = list(outputs), list(changed)
+        for _ in range(_ORDERING_ROUNDS):
+            self._changed = order
+            results = [*(changed[name] for name in order), *outputs.values()]
+            ids, parameters = _XLAC._get_tensors_xla_device_data_node(results)
+            places = [self._place_of.get(h) for h in _XLAC._get_tensors_handle(parameters)]
+            read = [place[1] for place in places if place and place[0] == 0]
+            order = [name for name in dict.fromkeys([*read, *changed]) if name in changed]
+            if order == self._changed:
+                break
+        self._slots = [(position, place) for position, place in enumerate(places) if place]
+        self._seed_slots = [i for i, id_ in enumerate(ids) if id_ == _XLAC._get_seed_info_id()]
+        # Keeping an argument here would keep its first buffer alive.
+        self._constants = [None if p else t for p, t in zip(places, parameters, strict=True)]
+        return results
+
+
+def _trace(step: Step, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
+    """The pending results of the step. It runs on lazy clones, which copy nothing."""
+    clones = {name: tensor.clone() for name, tensor in state.items()}
+    fallbacks = counters.fallback_calls()
+    try:
+        with _flag(_XLAC._set_allow_execution, False):
+            outputs = step(clones, inputs)
+    except RuntimeError as error:
+        if "Unexpected execution" not in str(error):
+            raise
+        raise CannotReplay("the step needs a value on the host") from error
+    # What the host computed would be baked in as a constant.
+    if counters.fallback_calls() != fallbacks:
+        raise CannotReplay("the step has an operation that falls back to the CPU")
+    pending = _XLAC._check_tensor_need_materialization(list(clones.values()))
+    changed = {name: clones[name] for name, is_new in zip(clones, pending, strict=True) if is_new}
+    if not all(_XLAC._check_tensor_need_materialization(list(outputs.values()))):
+        raise CannotReplay("the step returns one of its arguments unchanged")
+    # The same tensor twice would be merged into one result.
+    return changed, {name: tensor.clone() for name, tensor in outputs.items()}
+
+
+def _compile(results: list[Tensor], donated: list[Tensor]) -> bytes:
+    try:
+        if not all(_XLAC._set_buffer_donation(tensor, True) for tensor in donated):
+            raise CannotReplay("the state's buffers cannot be donated")
+        with _flag(_XLAC._xla_set_enable_alias_with_buffer_donor_config, True):
+            graph_hash = _XLAC._get_graph_hash(results)
+            _XLAC._xla_warm_up_cache(results, [])
+        return graph_hash
+    finally:
+        # A graph that only reads the state would consume it if it stayed marked.
+        for tensor in donated:
+            _XLAC._set_buffer_donation(tensor, False)
+
+
+@contextmanager
+def _flag(setter: Callable[[bool], None], value: bool) -> Iterator[None]:
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(not value)

@@ -1,0 +1,142 @@
+"""XLA with one rank for each device, and explicit collectives."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch import Tensor
+
+from harness.errors import ConfigError
+from harness.runtime.protocol import Step, Tensors
+from harness.runtime.xla import counters
+from harness.runtime.xla.lockstep import Turns
+from harness.runtime.xla.replay import CannotReplay, Replay
+
+
+class XlaRuntime:
+    def __init__(self, execution: str, turns: Turns, warn: Callable[[str], None]) -> None:
+        self.device = torch_xla.device()
+        self.execution = "lazy" if execution == "lazy" else "replay"
+        self._may_fall_back = execution == "auto"
+        self._tries_replay = execution != "lazy"
+        self._turns = turns
+        self._warn = warn
+        self._locate()
+        which = self.rank if self.parts > 1 else 0
+        self.part = self.put({"": torch.tensor([which], dtype=torch.int32)}, split=False)[""]
+
+    def _locate(self) -> None:
+        self.rank: int = xr.global_ordinal()
+        self.ranks = self.parts = self.devices = int(xr.global_device_count())
+        self.blocks = [self.rank]
+
+    def put(self, arrays: Mapping[str, Any], split: bool) -> Tensors:
+        # `.to(device)` would defer the copy, and bake a scalar into the graph.
+        tensors = [torch.as_tensor(array).contiguous() for array in arrays.values()]
+        return dict(zip(arrays, xm.send_cpu_data_to_device(tensors, self.device), strict=True))
+
+    def fetch(self, tensor: Tensor, split: bool = False) -> Tensor:
+        return tensor.cpu()
+
+    def zeros(self, block_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        rows, *rest = block_shape
+        tensor = torch.zeros(
+            (rows * self.devices // self.parts, *rest), dtype=dtype, device=self.device
+        )
+        self._lay_out({"": tensor}, split={""})
+        self._sync()
+        return tensor
+
+    def compile(self, step: Step, split: Collection[str] = ()) -> Step:
+        def laid_out(state: Tensors, inputs: Tensors) -> Tensors:
+            outputs = step(state, inputs)
+            self._lay_out(state, split)
+            self._lay_out(outputs, split)
+            return outputs
+
+        programs: dict[tuple[Any, ...], Step] = {}
+
+        def run(state: Tensors, inputs: Tensors) -> Tensors:
+            shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
+            if shapes not in programs:
+                programs[shapes] = self._build(laid_out, state, inputs)
+            return programs[shapes](state, inputs)
+
+        return run
+
+    def _build(self, step: Step, state: Tensors, inputs: Tensors) -> Step:
+        def lazily(state: Tensors, inputs: Tensors) -> Tensors:
+            outputs = step(state, inputs)
+            self._sync()
+            return outputs
+
+        def replayed(state: Tensors, inputs: Tensors) -> Tensors:
+            self._turns.meet()
+            return replay(state, inputs)
+
+        if not self._tries_replay:
+            return lazily
+        try:
+            with self._turns.turn():
+                replay = Replay(step, state, inputs)
+        except CannotReplay as reason:
+            if not self._may_fall_back:
+                raise ConfigError(
+                    f"runtime.execution=replay is not possible: {reason}. Use auto or lazy."
+                ) from reason
+            self._warn(f"Tracing at every step, which is slower, because {reason}.")
+            self.execution = "lazy"
+            return lazily
+        return replayed
+
+    def _sync(self) -> None:
+        with self._turns.turn():
+            torch_xla.sync()
+
+    def _lay_out(self, tensors: Tensors, split: Collection[str]) -> None:
+        """Each replica's tensors are its own, so there is nothing to say about them."""
+
+    def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
+        if self.parts == 1:
+            return tensors
+        # Given a list, it works in place. Layouts must be unpinned in all collectives or in none.
+        return xm.all_reduce(xm.REDUCE_SUM, [t.clone() for t in tensors], pin_layout=False)
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return xm.all_gather(tensor, pin_layout=False) if self.parts > 1 else tensor
+
+    def reduce_scatter(self, tensor: Tensor) -> Tensor:
+        if self.parts == 1:
+            return tensor
+        return xm.reduce_scatter(xm.REDUCE_SUM, tensor, 1.0, 0, self.parts, pin_layout=False)
+
+    def seed(self, value: int) -> None:
+        torch_xla.manual_seed(value)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        on_tpu = self.describe_device() == "TPU"
+        return torch.autocast("xla", dtype=torch.bfloat16) if on_tpu else nullcontext()
+
+    @contextmanager
+    def profile(self, folder: Path) -> Iterator[None]:
+        from torch_xla.debug import profiler
+
+        profiler.start_trace(folder)
+        try:
+            yield
+        finally:
+            profiler.stop_trace()
+
+    def describe_device(self) -> str:
+        return torch_xla.real_devices()[0].partition(":")[0]
+
+    def compiles(self) -> int:
+        return counters.compiles()
+
+    def fallbacks(self) -> list[str]:
+        return list(counters.fallback_calls())

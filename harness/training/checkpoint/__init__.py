@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors files of rows, committed by a JSON manifest."""

@@ -1,0 +1,56 @@
+"""Noticing a compile after warm-up, which on a TPU can cost more than the rest of the run."""
+
+from harness.launch.faults import where
+from harness.runtime.protocol import Tensors
+from harness.runtime.worker import Worker
+
+_MOST_WARNINGS = 5
+
+
+class CompileWatch:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._seen = worker.runtime.compiles()
+        self._late = self._warnings = 0
+        self._previous: Tensors = {}
+
+    def check(self, batch: Tensors, warming_up: bool) -> None:
+        """After each step."""
+        compiles = self._worker.runtime.compiles()
+        if compiles is not None and compiles != self._seen:
+            if not warming_up:
+                self._late += compiles - (self._seen or 0)
+                self._warn(batch)
+            self._seen = compiles
+            self.report()
+        self._previous = batch
+
+    def report(self) -> None:
+        runtime, reporter = self._worker.runtime, self._worker.reporter
+        reporter.metrics({"execution": runtime.execution})
+        if (compiles := runtime.compiles()) is not None:
+            late = self._late + compiles - (self._seen or 0)
+            counts = {"compiles": compiles, "compiles_after_warmup": late}
+            reporter.send("counters", values={**counts, "cpu_fallbacks": runtime.fallbacks()})
+
+    def _warn(self, batch: Tensors) -> None:
+        self._warnings += 1
+        if self._warnings > _MOST_WARNINGS:
+            return
+        before, now = _shapes(self._previous), _shapes(batch)
+        changes = [
+            f"{name} went from {before.get(name, 'absent')} to {now.get(name, 'absent')}"
+            for name in before | now
+            if before.get(name) != now.get(name)
+        ]
+        cause = (
+            f"{'; '.join(changes)}. Pad and mask to one shape"
+            if changes
+            else "no input changed its shape, so a Python value did. Put it in a tensor"
+        )
+        place = where(self._worker.reporter.phase, self._worker.reporter.step)
+        self._worker.say(f"A compile after warm-up, {place}: {cause}.", warning=True)
+
+
+def _shapes(batch: Tensors) -> dict[str, str]:
+    return {n: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for n, t in batch.items()}

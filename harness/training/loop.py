@@ -1,0 +1,186 @@
+"""The one training loop."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from harness.errors import WrongResultError
+from harness.runtime.protocol import Tensors
+from harness.training.checkpoint.restore import restore
+from harness.training.checkpoint.save import Saver
+from harness.training.compiles import CompileWatch
+from harness.training.state import DeviceState
+from harness.training.task import Batch, Evaluation, Task
+
+WARMUP_STEPS = 2
+_LR, _STOP = "loop.lr", "loop.stop"
+
+
+def train(task: Task) -> None:
+    Loop(task).run()
+
+
+@dataclass(frozen=True)
+class _Dispatched:
+    step: int
+    lr: float
+    # The global loss, and how many devices were asked to stop.
+    totals: Tensor
+
+
+class Loop:
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._worker, self._runtime = task.worker, task.runtime
+        self._reporter, self._train = task.worker.reporter, task.config.train
+        initial, self._position = restore(task)
+        self._state = DeviceState(self._runtime, initial, self._heartbeat)
+        self._saver = Saver(task, self._state)
+        self._compiles = CompileWatch(self._worker)
+        self._step = self._runtime.compile(self._whole_step, split=set(self._state.rows))
+        # A row for each device, put there once: whether this process was asked to stop.
+        flags = {
+            str(asked): torch.full((len(self._runtime.blocks),), float(asked))
+            for asked in (False, True)
+        }
+        self._stop_flags = self._runtime.put(flags, split=True)
+        self._rate: tuple[float, Tensors] | None = None
+        self._dispatched: deque[_Dispatched] = deque()
+        self._stopping = False
+        self._warm_from = self._position.step + WARMUP_STEPS
+        self._completed_at = time.perf_counter()
+        self._timed_s = self._data_wait_s = 0.0
+
+    def run(self) -> None:
+        position = self._position
+        left = self._train.epochs * self._task.steps_per_epoch - position.batches
+        last = max(position.step, self._train.steps or position.step + left)
+        if self._worker.leads:
+            self._reporter.send("plan", done=position.step, last=last)
+        if last == position.step:
+            self._worker.say(f"The checkpoint is at step {last}, so there is nothing to train.")
+        else:
+            self._train_until(last)
+        if self._stopping:
+            self._reporter.send("stopped", outcome=self._saver.save_if_possible(self._position))
+        else:
+            if self._train.checkpoint_every:
+                self._saver.save(self._position)
+            if evaluation := self._task.evaluation():
+                self._evaluate(evaluation)
+        self._compiles.report()
+
+    def _train_until(self, last: int) -> None:
+        every, batches = self._train.checkpoint_every, self._task.batches(self._position.batches)
+        upcoming = self._next_batch(batches)
+        with ExitStack() as profiling:
+            while self._position.step < last and not self._stopping:
+                self._position = self._position.advanced()
+                step, batch = self._position.step, upcoming
+                self._reporter.at("compile" if step <= self._warm_from else "train", step)
+                if step == self._train.profile_from and self._worker.leads:
+                    folder = Path(self._task.config.output) / "tensorboard"
+                    profiling.enter_context(self._runtime.profile(folder))
+                self._dispatch(step, batch)
+                self._compiles.check(batch, warming_up=step <= self._warm_from)
+                # The host prepares the next batch and reads the last loss while the device works.
+                if step < last:
+                    upcoming = self._next_batch(batches)
+                saves = bool(every and step % every == 0)
+                ends_profile = step - self._train.profile_steps + 1 == self._train.profile_from
+                self._collect(keep=0 if saves or ends_profile or step <= self._warm_from else 1)
+                if ends_profile:
+                    profiling.close()
+                if saves:
+                    self._saver.save(self._position)
+                if saves or ends_profile:
+                    self._completed_at = time.perf_counter()
+            self._collect(keep=0)
+        if self._worker.leads and self._timed_s:
+            self._reporter.metrics({"data_wait_share": min(1, self._data_wait_s / self._timed_s)})
+
+    def _whole_step(self, state: Tensors, inputs: Tensors) -> Tensors:
+        batch = {name: tensor for name, tensor in inputs.items() if name not in (_LR, _STOP)}
+        loss = self._task.step(state, batch, inputs[_LR].squeeze(0))
+        # Ranks agree on where to stop through the collective that sums the loss.
+        shares = torch.stack([loss.detach().float().reshape(()), inputs[_STOP].sum()])
+        return {"totals": self._runtime.all_reduce([shares])[0]}
+
+    def _next_batch(self, batches: Iterator[Batch]) -> Tensors:
+        began = time.perf_counter()
+        batch = next(batches)
+        if self._position.step > self._warm_from:
+            self._data_wait_s += time.perf_counter() - began
+        return self._on_device(batch)
+
+    def _on_device(self, batch: Batch) -> Tensors:
+        kind = self._runtime.device.type
+        there = {n: t for n, t in batch.items() if isinstance(t, Tensor) and t.device.type == kind}
+        moving = {name: array for name, array in batch.items() if name not in there}
+        return there | (self._runtime.put(moving, split=True) if moving else {})
+
+    def _dispatch(self, step: int, batch: Tensors) -> None:
+        runtime, lr = self._runtime, self._task.learning_rate(step)
+        if self._rate is None or self._rate[0] != lr:
+            # Shape [1], because a scalar of 0 or 1 would be baked into the graph.
+            self._rate = lr, runtime.put({_LR: torch.tensor([lr], dtype=torch.float32)}, False)
+        stop = {_STOP: self._stop_flags[str(self._worker.preempted.is_set())]}
+        # The random state is a function of these three, so a checkpoint need hold no more.
+        runtime.seed(
+            hash((self._task.config.seed, step, runtime.rank * (runtime.parts > 1))) % 2**63
+        )
+        outputs = self._step(self._state.tensors, batch | self._rate[1] | stop)
+        self._dispatched.append(_Dispatched(step, lr, outputs["totals"]))
+
+    def _collect(self, keep: int) -> None:
+        """Wait for all but the last `keep` steps. Every rank sees a stop at the same step."""
+        while len(self._dispatched) > keep:
+            done = self._dispatched.popleft()
+            loss, stop = self._runtime.fetch(done.totals).tolist()
+            if not math.isfinite(loss):
+                raise WrongResultError(
+                    f"The loss is {loss} at step {done.step}, at a learning rate of {done.lr:g}. "
+                    "Lower train.lr, or look for non-finite values in the data.",
+                    step=done.step,
+                )
+            self._stopping |= stop > 0
+            before, self._completed_at = self._completed_at, time.perf_counter()
+            seconds = self._completed_at - before if done.step > self._warm_from else None
+            self._timed_s += seconds or 0
+            if self._worker.leads:
+                fields = {"step": done.step, "loss": loss, "lr": done.lr, "seconds": seconds}
+                self._reporter.send("loss", samples=self._worker.global_batch, **fields)
+
+    def _evaluate(self, evaluation: Evaluation) -> None:
+        def score(state: Tensors, batch: Tensors) -> Tensors:
+            with torch.no_grad():
+                return {"rows": self._runtime.all_gather(evaluation.score(state, batch).float())}
+
+        compiled = self._runtime.compile(score, split=set(self._state.rows))
+        for number, host_batch in enumerate(evaluation.batches()):
+            self._reporter.at("evaluate" if number else "compile")
+            batch = self._on_device(host_batch)
+            rows = self._runtime.fetch(compiled(self._state.tensors, batch)["rows"])
+            self._compiles.check(batch, warming_up=number == 0)
+            if not rows.isfinite().all():
+                raise WrongResultError(
+                    "The trained model gives non-finite scores on held-out data. Lower train.lr."
+                )
+            if self._worker.leads:
+                evaluation.add(rows.numpy())
+        if self._worker.leads and (metrics := evaluation.metrics()):
+            self._reporter.metrics(metrics, group="eval")
+            shown = (
+                f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float)
+            )
+            self._worker.say(f"Evaluation: {', '.join(shown)}")
+
+    def _heartbeat(self) -> None:
+        self._reporter.at(self._reporter.phase)

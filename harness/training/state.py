@@ -1,0 +1,111 @@
+"""A task's state on the devices. Split tensors move in pieces, so no second copy ever exists."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from harness.runtime.protocol import Runtime, Step, Tensors
+from harness.training.task import InitialState, Rows
+
+PIECE_BYTES = 32 << 20
+# A TPU pads to tiles of 8 rows. With whole tiles, the view by blocks moves nothing.
+_ROW_TILE = 8
+
+
+class DeviceState:
+    def __init__(self, runtime: Runtime, initial: InitialState, alive: Callable[[], None]) -> None:
+        """`alive` is called after each piece of a long transfer."""
+        self.rows = {name: item for name, item in initial.items() if isinstance(item, Rows)}
+        whole = {name: item for name, item in initial.items() if isinstance(item, Tensor)}
+        self.whole = list(whole)
+        self.tensors = runtime.put({n: t.detach() for n, t in whole.items()}, split=False)
+        self._split = {name: _Split(runtime, rows, alive) for name, rows in self.rows.items()}
+        for name, split in self._split.items():
+            self.tensors[name] = split.make()
+        self._runtime = runtime
+
+    def fetch_whole(self) -> Tensors:
+        return {name: self._runtime.fetch(self.tensors[name]) for name in self.whole}
+
+    def fetch_rows(self, name: str) -> Iterator[tuple[int, Tensor]]:
+        """This rank's rows in pieces, each with the number of its first row."""
+        return self._split[name].read(self.tensors[name])
+
+    def compile_fetches(self) -> None:
+        """So that a save, whenever it comes, compiles nothing."""
+        for name, split in self._split.items():
+            if self.rows[name].saved and not split.fits_one_piece:
+                split.read_piece(self.tensors[name], 0)
+
+
+class _Split:
+    def __init__(self, runtime: Runtime, rows: Rows, alive: Callable[[], None]) -> None:
+        self._runtime = runtime
+        self._rows = rows
+        self._alive = alive
+        self._count, *self._row_shape = rows.shape
+        self._block = -(-self._count // (runtime.devices * _ROW_TILE)) * _ROW_TILE
+        row_bytes = math.prod(self._row_shape) * rows.dtype.itemsize
+        self._piece = min(self._block, max(1, PIECE_BYTES // row_bytes))
+        self.fits_one_piece = self._piece == self._block
+        self._write: Step = runtime.compile(self._write_step, split={"all"})
+        self._read: Step = runtime.compile(self._read_step, split={"piece"})
+
+    def make(self) -> Tensor:
+        runtime = self._runtime
+        if self.fits_one_piece:
+            return runtime.put({"all": self._host_piece(0).flatten(0, 1)}, split=True)["all"]
+        state = {"all": runtime.zeros((self._block, *self._row_shape), self._rows.dtype)}
+        for start in self._starts() if self._rows.initial else ():
+            piece = runtime.put({"piece": self._host_piece(start)}, split=True)
+            # Waiting for a result keeps the pieces from piling up ahead of the device.
+            runtime.fetch(self._write(state, piece | self._positions(start))["written"])
+            self._alive()
+        return state["all"]
+
+    def read(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+        done = 0
+        for start in self._starts():
+            pieces = self.read_piece(tensor, start)
+            for block, piece in zip(self._runtime.blocks, pieces, strict=True):
+                first = block * self._block + done
+                if first < self._count:
+                    yield first, piece[done - start :][: self._count - first]
+            done = start + self._piece
+            self._alive()
+
+    def read_piece(self, tensor: Tensor, start: int) -> Tensor:
+        if not self.fits_one_piece:
+            tensor = self._read({"all": tensor}, self._positions(start))["piece"]
+        return self._runtime.fetch(tensor, split=True).view(-1, self._piece, *self._row_shape)
+
+    def _starts(self) -> list[int]:
+        """Within a block. The last piece overlaps the one before, so that all have one shape."""
+        last = self._block - self._piece
+        return [*range(0, last, self._piece), last]
+
+    def _positions(self, start: int) -> Tensors:
+        positions = torch.arange(start, start + self._piece, dtype=torch.int32)
+        return self._runtime.put({"positions": positions}, split=False)
+
+    def _host_piece(self, start: int) -> Tensor:
+        blocks, rows = self._runtime.blocks, self._rows
+        piece = torch.zeros((len(blocks), self._piece, *self._row_shape), dtype=rows.dtype)
+        for target, block in zip(piece, blocks, strict=True):
+            first = block * self._block + start
+            stop = min(first + self._piece, self._count)
+            if rows.initial and first < stop:
+                target[: stop - first] = rows.initial(first, stop)
+        return piece
+
+    def _by_block(self, state: Tensors) -> Tensor:
+        return state["all"].view(-1, self._block, *self._row_shape)
+
+    def _write_step(self, state: Tensors, inputs: Tensors) -> Tensors:
+        self._by_block(state).index_copy_(1, inputs["positions"].long(), inputs["piece"])
+        return {"written": inputs["positions"][-1:] + 1}
+
+    def _read_step(self, state: Tensors, inputs: Tensors) -> Tensors:
+        return {"piece": self._by_block(state).index_select(1, inputs["positions"])}

@@ -1,0 +1,81 @@
+"""What a training recipe gives the loop: its state, its data, a step and an evaluation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from harness.runtime.protocol import Tensors
+from harness.runtime.worker import Worker
+from harness.training.schedule import warmup_and_decay
+
+# This rank's share: NumPy arrays or host tensors. Tensors already on the device are left there.
+Batch = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """State that is split by rows over the devices, and that no host ever holds whole."""
+
+    shape: tuple[int, ...]
+    # Rows `start` to `stop` of the first value. None means zeros.
+    initial: Callable[[int, int], Tensor] | None = None
+    dtype: torch.dtype = torch.float32
+    # Scratch space is left out of checkpoints.
+    saved: bool = True
+
+
+# A plain tensor is copied to every device, and must be the same on every rank.
+InitialState = dict[str, Tensor | Rows]
+
+
+class Evaluation(ABC):
+    @abstractmethod
+    def batches(self) -> Iterable[Batch]:
+        """One pass, with as many batches on every rank, all of one shape."""
+
+    @abstractmethod
+    def score(self, state: Tensors, batch: Tensors) -> Tensor:
+        """On the device: a row of numbers for each sample of this rank's share."""
+
+    @abstractmethod
+    def add(self, rows: NDArray[Any]) -> None:
+        """On the host: the rows of one whole batch, from all ranks."""
+
+    @abstractmethod
+    def metrics(self) -> dict[str, Any]: ...
+
+
+class Task(ABC):
+    steps_per_epoch: int
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self.runtime = worker.runtime
+        self.config = worker.config
+
+    @abstractmethod
+    def initial_state(self) -> InitialState:
+        """The model's and the optimiser's tensors, by name."""
+
+    @abstractmethod
+    def batches(self, start: int) -> Iterator[Batch]:
+        """Endless, from batch number `start` on. What comes must not depend on the ranks."""
+
+    @abstractmethod
+    def step(self, state: Tensors, batch: Tensors, lr: Tensor) -> Tensor:
+        """Update `state` in place. Return this rank's share of the loss: the shares are summed.
+
+        The Python here runs once and is then replayed, so what varies must come from the tensors.
+        """
+
+    def learning_rate(self, step: int) -> float:
+        """`step` counts from 1."""
+        return warmup_and_decay(self.config.train, step)
+
+    def evaluation(self) -> Evaluation | None:
+        return None
