@@ -6,6 +6,7 @@ from contextlib import suppress
 from harness.config.schema import PreflightConfig
 from harness.placement import Placement
 from harness.preflight.findings import Finding
+from harness.preflight.report import apply_skips
 from harness.preflight.rollcall import agreement, ports
 from harness.preflight.rollcall.door import Door
 from harness.preflight.rollcall.link import LinkDown, MessageT
@@ -60,7 +61,7 @@ class Convener:
         return failures
 
     async def _agreement(self) -> Judged:
-        if agreement.CHECK in self._config.skip:
+        if self._skips(agreement.CHECK):
             return Finding(agreement.CHECK, "skip", "Listed in preflight.skip."), None
         gone = self._gone()
         hellos = {index: seat.hello for index, seat in self._seats.items() if index not in gone}
@@ -69,7 +70,7 @@ class Convener:
         return await agreement.judge_agreement(self._placement, hellos, self._describe)
 
     async def _ports(self, ready: bool) -> Judged:
-        if ports.CHECK in self._config.skip:
+        if self._skips(ports.CHECK):
             return Finding(ports.CHECK, "skip", "Listed in preflight.skip."), None
         count = self._placement.host_count
         if ready:
@@ -120,6 +121,9 @@ class Convener:
         if self._door.contested:
             text += f" Two callers claimed to be host {min(self._door.contested)}."
         return text
+
+    def _skips(self, check: str) -> bool:
+        return apply_skips([Finding(check, "ok", "")], self._config.skip)[0].status == "skip"
 
     def _gone(self) -> list[int]:
         return [index for index, seat in self._seats.items() if seat.link.closed.is_set()]

@@ -14,10 +14,10 @@ from harness.errors import HarnessError
 from harness.paths import INSTALL_ROOT
 from harness.placement import Placement
 from harness.preflight.rollcall.messages import MESSAGE_BYTES, Facts
-from harness.redact import redact
+from harness.redact import redact_json
 
 JOB_VARIABLE = "HARNESS_JOB_ID"
-MAY_DIFFER = ("output", "preflight.sysroot", "preflight.roll_call_s")
+MAY_DIFFER = ("output", "preflight.sysroot", "preflight.roll_call_s", "python", "write_pins")
 _SHOWN_VALUE = 120
 _SHOWN_FAILURE = 4000
 
@@ -71,7 +71,12 @@ def make_profile(
 
 
 def _facts(values: dict[str, Any]) -> Facts:
-    return {_shown(name): (_digest(value), _shown(value)) for name, value in sorted(values.items())}
+    facts = {}
+    for name, value in sorted(values.items()):
+        # Together, because a secret may be known only by its name.
+        (masked,) = redact_json({name: value}).values()
+        facts[_shown(name)] = _digest(value), _shown(masked)
+    return facts
 
 
 def _digest(value: Any) -> str:
@@ -79,7 +84,7 @@ def _digest(value: Any) -> str:
 
 
 def _shown(value: Any, limit: int = _SHOWN_VALUE) -> str:
-    text = redact(value if isinstance(value, str) else json.dumps(value))
+    text = redact_json(value) if isinstance(value, str) else json.dumps(redact_json(value))
     text = text.encode(errors="replace").decode()
     return text if len(text) <= limit else f"{text[:limit]}..."
 

@@ -61,10 +61,7 @@ def test_a_missing_host_is_named(missing):
         ({"environment": {"python": "3.11.7"}}, "versions: torch is absent, not 2.9.0; "),
         ({"keys": {"seed": 7}}, "config: seed is 7, not 0."),
         ({"devices": 6}, "topology: devices in the slice is 6, not 3."),
-        (
-            {"hosts": ("127.0.0.1", "127.0.0.2", "127.0.0.3"), "chip": "v4"},
-            "topology: chip is v4, not null.",
-        ),
+        ({"hosts": ("127.0.0.1", "127.0.0.9", "127.0.0.3")}, "host 1 is 127.0.0.9, not 127.0.0.2."),
     ],
 )
 def test_the_odd_host_is_named_with_what_differs(odd, change, expected):
@@ -75,16 +72,19 @@ def test_the_odd_host_is_named_with_what_differs(odd, change, expected):
     assert expected in error.message
 
 
-def test_a_script_that_differs_is_named(tmp_path):
-    script = tmp_path / "train.py"
-    keys = {"recipe": ScriptSpec(_target_="x", name="script", entry=f"{script}:_mp_fn")}
+@pytest.mark.parametrize("name", ["train.py", "harness/a/b.py", "recipes/c.py", "conf/d.yaml"])
+def test_a_file_that_differs_is_named(code_root, monkeypatch, name):
+    monkeypatch.chdir(code_root)
+    script = code_root / name
+    script.parent.mkdir(parents=True, exist_ok=True)
+    keys = {"recipe": ScriptSpec(_target_="x", name="script", entry="train.py:_mp_fn")}
     with Pod(2) as pod:
         script.write_text("lr = 1")
         first = pod.start(0, keys=keys)
         pod.connect().close()
         script.write_text("lr = 2")
         error = common_error([first, pod.start(1, keys=keys)])
-    assert f"differs from host 0 (127.0.0.1) in code: {str(script)[:100]}" in error.message
+    assert f"differs from host 0 (127.0.0.1) in code: {name} is " in error.message
 
 
 def test_a_password_that_differs_is_not_shown():
@@ -115,8 +115,9 @@ def test_no_mesh_ports_is_a_skip():
         assert statuses(pod.start_all(mesh_ports=())[0].result())["peer_ports"] == "skip"
 
 
-def test_skipped_checks_do_not_fail():
-    skip = {"skip": ["mesh.agreement", "mesh.peer_ports"]}
+@pytest.mark.parametrize("names", [["mesh.agreement", "mesh.peer_ports"], ["mesh"]])
+def test_skipped_checks_do_not_fail(names):
+    skip = {"skip": names}
     with Pod(2) as pod, socket.create_server((pod.hosts[1], pod.mesh_ports[0])):
         futures = [pod.start(0, preflight=skip), pod.start(1, OLD_TORCH, preflight=skip)]
         for future in futures:

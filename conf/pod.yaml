@@ -1,0 +1,39 @@
+# python -m harness pod [key=value ...] -- ARGUMENTS OF THE HARNESS ON EACH HOST
+defaults:
+  - base
+  - _self_
+
+args: []              # what follows `--` is added here, unchanged
+
+# Where. Give tpu, hosts or jobset.
+tpu: null             # [USER@]NAME of a Cloud TPU, reached through gcloud
+zone: null            # gcloud's own default if null
+project: null
+hosts: []             # [USER@]HOST of every host in slice order, reached through ssh or prefix
+prefix: null          # instead of ssh, such as 'docker exec -i {host}'. Also takes {index}
+options: null         # more flags for ssh or gcloud, such as '-i key' or '--internal-ip'
+addresses: []         # by which the hosts reach each other, where those differ from hosts
+
+# On each host.
+folder: .             # the working folder; relative to where a login starts
+python: null          # default: the one that install made, else .venv in folder, else python3
+env: {}               # variables to set: +env.NAME=value
+upload: false         # first copy this harness's code there; later runs use that copy too
+install: false        # upload, and install the dependencies
+files: []             # files and folders of your own to copy into folder first
+
+fetch: results        # results (all but checkpoints), all or none
+stop_s: 300           # a host that is told to stop has this long to save before it is killed
+reconnect_s: 300      # how long to try again when a connection drops
+attach: null          # follow this job, which is running already, instead of starting one
+dry_run: false        # print the commands, and run nothing
+
+jobset: null          # write a JobSet for GKE to this file, and run nothing
+gke:
+  image: null         # has the harness, torch_xla and libtpu installed
+  accelerator: null   # the nodes' gke-tpu-accelerator label, such as tpu-v6e-slice
+  topology: null      # of chips, such as 4x4
+  chips_per_host: 4
+  name: harness
+  claim: null         # a ReadWriteMany PersistentVolumeClaim, mounted at /shared for the output
+  restarts: 0         # how often a failed JobSet is started again

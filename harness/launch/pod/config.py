@@ -1,0 +1,122 @@
+"""The keys of `pod`. Their meanings are in conf/pod.yaml."""
+
+import math
+import re
+import shlex
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from harness.config.schema import CommandConfig, Count, Index, Seconds, Section, Text, Texts
+
+
+def _matching(pattern: str, wanted: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"write {wanted}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _words(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value or []
+
+
+def _names(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value or []
+
+
+def _variable(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+# One that starts with a dash would be an option to ssh or gcloud.
+Name = Annotated[str, _matching(r"\w[\w.@:%-]*|::[\w:.]*", "a name or an address")]
+Names = Annotated[list[Name], BeforeValidator(_names)]
+Words = Annotated[list[str], BeforeValidator(_words)]
+VariableName = Annotated[str, _matching(r"[A-Za-z_]\w*", "letters, digits and _")]
+
+
+class GkeConfig(Section):
+    image: Text | None
+    accelerator: Text | None
+    topology: Annotated[str, _matching(r"[1-9]\d*(x[1-9]\d*){1,2}", "4x4 or 2x2x4")] | None
+    chips_per_host: Count
+    # JobSet adds `-slice-0-INDEX-xxxxx`, and a pod's name holds 63 characters.
+    name: Annotated[
+        str, _matching(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", "up to 40 of a-z, 0-9 and -")
+    ]
+    claim: Text | None
+    restarts: Index
+
+    @property
+    def chips(self) -> int:
+        return math.prod(map(int, (self.topology or "1").split("x")))
+
+
+class PodConfig(CommandConfig):
+    args: list[str]
+    tpu: Name | None
+    zone: Text | None
+    project: Text | None
+    hosts: Names
+    prefix: Words
+    options: Words
+    addresses: Names
+    folder: Text
+    python: Text | None
+    env: dict[VariableName, Annotated[str, BeforeValidator(_variable)]]
+    upload: bool
+    install: bool
+    files: Texts
+    fetch: Literal["results", "all", "none"]
+    stop_s: Seconds
+    reconnect_s: Seconds
+    attach: Annotated[str, _matching(r"\w[\w-]*", "the job id that `pod` printed")] | None
+    dry_run: bool
+    jobset: Text | None
+    gke: GkeConfig
+
+    trailing_key = "args"
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> "PodConfig":
+        if sum(map(bool, (self.tpu, self.hosts, self.jobset))) != 1:
+            raise ValueError("Give one of tpu=NAME, hosts=[A,B] and jobset=FILE")
+        if bool(self.args) == bool(self.attach):
+            raise ValueError("Give either the hosts' arguments, as in `-- doctor`, or attach=JOB")
+        for key, ignored in _IGNORED_WITH.items():
+            for other in ignored:
+                if getattr(self, key) and getattr(self, other):
+                    raise ValueError(f"{other} has no effect with {key}. Remove one of them")
+        if self.hosts and len(self.addresses) not in (0, len(self.hosts)):
+            raise ValueError(
+                f"There are {len(self.hosts)} hosts and {len(self.addresses)} addresses. Give one "
+                "address for each host"
+            )
+        if twice := [host for host in self.hosts if self.hosts.count(host) > 1]:
+            raise ValueError(f"hosts names {twice[0]} twice. Name each host once")
+        if self.jobset:
+            self._check_gke()
+        return self
+
+    def _check_gke(self) -> None:
+        keys = ("image", "accelerator", "topology")
+        if missing := [f"gke.{key}=..." for key in keys if not getattr(self.gke, key)]:
+            raise ValueError(f"A JobSet needs {' '.join(missing)}")
+        if self.gke.chips % self.gke.chips_per_host:
+            raise ValueError(
+                f"gke.topology={self.gke.topology} does not divide into hosts of "
+                f"{self.gke.chips_per_host} chips. Set gke.chips_per_host"
+            )
+
+
+_COPYING = ("upload", "install", "files")
+_IGNORED_WITH = {
+    "tpu": ("prefix",),
+    "hosts": ("zone", "project"),
+    "prefix": ("options",),
+    "attach": (*_COPYING, "env"),
+    "jobset": (*_COPYING, "zone", "project", "prefix", "options", "addresses", "attach"),
+}
