@@ -27,6 +27,7 @@ hydra:
         doctor    check the set-up only
         explain   name the cause of a crash log
         export    write a checkpoint as ONNX, and verify it
+        convert   write a language model as sharded GPT-J safetensors
         pod       start one command on every host of a slice
 
       Choose with group=option:

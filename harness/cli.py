@@ -24,12 +24,15 @@ COMMANDS = {
     "doctor": "doctor",
     "explain": "explain",
     "export": "export",
+    "convert": "convert",
     "pod": "pod",
 }
 
 
 def main() -> NoReturn:
     raise_on_signals()
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         sys.exit(_run_jobs(*_split_command(sys.argv[1:])))
     except HarnessError as error:

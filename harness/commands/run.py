@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import count
+from pkgutil import resolve_name
 
 from harness.config.job import JobConfig, RecipeSpec
 from harness.console import say, warn
@@ -51,7 +52,11 @@ def execute(config: JobConfig, result: Result) -> None:
                 )
                 if imported.status == "fail":
                     raise PreflightError(f"{imported.found}\nfix: {imported.fix}", phase="import")
-        _run_with_restarts(recipe, job, setup, result)
+        supervisor.launcher.logs.shows_host_output = recipe.launch is not None
+        if recipe.supervise:
+            resolve_name(recipe.supervise)(job, setup, result)
+        else:
+            _run_with_restarts(recipe, job, setup, result)
     summarise(result.metrics)
     say(f"Passed. The result is in {result.path}")
 

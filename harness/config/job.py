@@ -19,6 +19,7 @@ from harness.config.schema import (
     TrainConfig,
     WatchdogConfig,
 )
+from harness.config.serve import ServeConfig
 from harness.placement import Placement
 from harness.preflight.findings import Finding
 
@@ -54,6 +55,9 @@ class RecipeSpec(Section):
     launch: ClassVar[str | None] = None
     # `module:function` that builds the model of a checkpoint for `export`, if it can be exported.
     export: ClassVar[str | None] = None
+    # `module:function`, for a recipe that the supervisor does more than watch, such as a server.
+    # It is given the `Job`, the `Setup` and the `Result`, once the preflight has passed.
+    supervise: ClassVar[str | None] = None
     # Whether `main` hands a task to the harness's training loop, which makes checkpoints.
     trains: ClassVar[bool] = True
 
@@ -83,6 +87,7 @@ class JobConfig(CommandConfig):
     preflight: PreflightConfig
     watchdog: WatchdogConfig
     train: TrainConfig
+    serve: ServeConfig | None = None
 
     trailing_key = "recipe.args"
 

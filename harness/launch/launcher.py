@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 from harness.config.job import JobConfig
 from harness.launch.channel import Channel, Message
@@ -40,6 +40,9 @@ class Launcher:
         self.pid: int | None = None
         self.busy = False
         self.alive = True
+        # Whether `poll` returns as soon as there is an event, for a caller that minds latency.
+        self.prompt = False
+        self._rank_channels: dict[int, Channel] = {}
         # An abstract address has no length limit to meet and leaves no file behind.
         self._address = f"\0xla-harness-{secrets.token_hex(8)}"
         self._listener = socket.socket(socket.AF_UNIX)
@@ -90,6 +93,11 @@ class Launcher:
         with suppress(BrokenPipeError):  # `poll` will tell how the launcher died
             self._control.send("run", job=job.to_json(), address=self._address, stacks=stacks)
 
+    def order(self, rank: int, kind: str, **fields: Any) -> None:
+        """To a rank that has said hello, from any thread. If it has died, `poll` will tell."""
+        with suppress(OSError, KeyError):
+            self._rank_channels[rank].send(kind, **fields)
+
     def end_job(self) -> None:
         """Kill the running job, if any, and wait until it has let go of the devices."""
         deadline = time.monotonic() + _CLEANUP_S
@@ -99,11 +107,16 @@ class Launcher:
 
     def poll(self) -> list[Message]:
         """After a short pause, the events that have come. Output goes straight to the logs."""
-        time.sleep(_POLL_S)
+        if self.prompt:
+            self._selector.select(_POLL_S)
+        else:
+            time.sleep(_POLL_S)
         events = []
         # Several turns, so that what a rank said just before it ended is not left behind.
         for _ in range(8):
-            for key, _ in self._selector.select(0):
+            if not (ready := self._selector.select(0)):
+                break
+            for key, _ in ready:
                 events += self._read(key)
         if self.alive and self.keeper.poll() is not None:
             self.alive = False
@@ -120,13 +133,15 @@ class Launcher:
                 self._selector.unregister(key.fileobj)
                 key.data.connection.close()
             for message in messages or ():
-                self._note(message)
+                self._note(message, key.data)
                 yield message
         else:
             self._copy_output(key.data)
 
-    def _note(self, message: Message) -> None:
+    def _note(self, message: Message, source: Channel) -> None:
         match message["kind"]:
+            case "hello":
+                self._rank_channels[message["rank"]] = source
             case "ready":
                 self.pid = message["pid"]
             case "job_ended":

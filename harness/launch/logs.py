@@ -21,6 +21,8 @@ class Logs:
         self.host_log = self.folder / f"host-{host_index}.log"
         # Workers write their stacks here themselves, since a crash leaves no time for more.
         self.stacks = self.folder / f"stacks-{host_index}"
+        # What is printed outside a rank is the runtime's chatter, unless a user's script runs.
+        self.shows_host_output = False
         self._files: dict[Path, BinaryIO] = {}
         self._starts: dict[Path, int] = {}
         self._unfinished: dict[tuple[Path, str], str] = {}
@@ -95,6 +97,5 @@ class Logs:
         self._unfinished[path, stream] = text[end:]
         if end:
             self._write(path, text[:end])
-            # The runtime's standard error is chatter, unless something fails.
-            if (path, stream) != (self.host_log, "stderr"):
+            if path != self.host_log or (stream == "stdout" and self.shows_host_output):
                 relay(stream, text[:end])

@@ -18,6 +18,8 @@ class Progress:
         self._bar: progress.Progress | None = None
         self._first = self._last = 0
         self._shown_at = 0.0
+        # Since the last time that anything was shown.
+        self._seconds, self._timed = 0.0, 0
 
     def add(self, event: Message) -> None:
         match event["kind"]:
@@ -49,13 +51,16 @@ class Progress:
 
     def _show(self, event: Message) -> None:
         now, step = time.monotonic(), event["step"]
+        if event["seconds"]:
+            self._seconds, self._timed = self._seconds + event["seconds"], self._timed + 1
         pause = _REDRAW_EVERY_S if self._bar else _LINE_EVERY_S
         if now - self._shown_at < pause and step not in (self._first, self._last):
             return
         self._shown_at = now
         text = f"step {step}/{self._last}  loss {event['loss']:.6f}"
-        if event["seconds"]:
-            text += f"  {1000 * event['seconds']:.1f} ms"
+        if self._timed:
+            text += f"  {1000 * self._seconds / self._timed:.1f} ms a step"
+        self._seconds, self._timed = 0.0, 0
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=step, description=text, refresh=True)
         else:

@@ -1,8 +1,9 @@
 """A rank's line to the supervisor."""
 
+import select
 from typing import Any
 
-from harness.launch.channel import Channel
+from harness.launch.channel import Channel, Message
 
 
 class Reporter:
@@ -14,6 +15,12 @@ class Reporter:
 
     def send(self, kind: str, **fields: Any) -> None:
         self._channel.send(kind, rank=self.rank, **fields)
+
+    def orders(self, wait_s: float = 0) -> list[Message]:
+        """What the supervisor has sent to this rank."""
+        if not select.select([self._channel.connection], [], [], wait_s)[0]:
+            return []
+        return self._channel.receive() or []
 
     def at(self, phase: str, step: int | None = None) -> None:
         """The heartbeat. The phase chooses the deadline, and both go into any failure."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
@@ -36,6 +37,7 @@ class SpmdRuntime(XlaRuntime):
     def fetch(self, tensor: Tensor, split: bool = False) -> Tensor:
         if not split or self.devices == 1:
             return tensor.cpu()
+        xm.wait_device_ops()  # reading shards does not wait for the step that makes them
         return torch.cat([shard for shard, _ in _XLAC._get_local_shards([tensor])[0]])
 
     def _lay_out(self, tensors: Tensors, split: Collection[str]) -> None:

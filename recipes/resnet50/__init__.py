@@ -1,0 +1,1 @@
+"""ResNet50 on fake data or on an image folder."""
