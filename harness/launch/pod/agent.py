@@ -49,6 +49,7 @@ class Agent:
         self.running = _STATE / f"running-{request['index']}"
 
     def prepare(self) -> None:
+        # Hosts that share the folder take turns, or one would import what another is replacing.
         with self._claim_host(), (_STATE / "installing").open("w") as installing:
             fcntl.flock(installing, fcntl.LOCK_EX)
             if self.request["has_code"]:
@@ -64,11 +65,11 @@ class Agent:
                     path.chmod(0o755)
             if self.request["install"]:
                 self._run(self.request["install"], "could not install the harness")
-        self._run(
-            [PYTHON, "-c", "import harness.cli"],
-            f"cannot import the harness in {self._python()}. Add install=true, or name another "
-            "interpreter with python=PATH",
-        )
+            self._run(
+                [PYTHON, "-c", "import harness.cli"],
+                f"cannot import the harness in {self._python()}. Add install=true, or name "
+                "another interpreter with python=PATH",
+            )
         reply(done=True)
 
     def find(self) -> None:

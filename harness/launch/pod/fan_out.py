@@ -116,6 +116,13 @@ class FanOut:
             {"address": remote.host.address, "exit_code": remote.code} for remote in self._remotes
         ]
         result.sections["pod"] = {"job": self._job.id, "hosts": hosts}
+        told = theirs.get("failure")
+        if self._failure and told and self._failure.kind == told["kind"] == "signal":
+            # Host 0 knows what was saved. A new job would get a new folder, and not find it.
+            self._failure.message = (
+                f"{told['message']}\nTo go on in the same folder on the hosts, add "
+                f"output={theirs['config']['output']} after `--`."
+            )
         adrift = [each.host.label for each in self._remotes if not (each.ended or each.refused)]
         if self._failure and adrift and "attach=" not in self._failure.message:
             self._failure.message += (

@@ -26,6 +26,9 @@ act = keys.get(f"act_{index}")
 def save(number, frame):
     time.sleep(0.5)
     print("saved")
+    failure = {"kind": "signal", "message": "Step 9 is saved."}
+    if index == "0":
+        (output / "result.json").write_text(json.dumps({"failure": failure, "config": keys}))
     sys.exit(128 + number)
 
 

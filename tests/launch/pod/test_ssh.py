@@ -113,6 +113,8 @@ def test_sigterm_lets_every_host_save(pod):
         process.send_signal(signal.SIGTERM)
         done = process.finished()
     assert done.code == 143, done.text
+    assert "error: Step 9 is saved.\nTo go on" in done.text
+    assert f"output=outputs/pod/{done.result['pod']['job']} after" in done.text
     assert [log(done, index).splitlines()[-1] for index in (0, 1)] == ["saved", "saved"]
     assert not any(psutil.pid_exists(seen(done, index)["pid"]) for index in (0, 1))
 
