@@ -1,9 +1,37 @@
 """Every check id: for running the static checks, for `preflight.skip`, and for the docs."""
 
-from harness.preflight.checks import recipe, resources, runtime, versions
+from harness.preflight.checks import (
+    devices,
+    libtpu,
+    mesh_pjrt,
+    mesh_xrt,
+    packages,
+    recipe,
+    resources,
+    runtime,
+    services,
+    system,
+    topology,
+    variables,
+    versions,
+)
 from harness.preflight.checks.base import Check
 
-_MODULES = (versions, runtime, resources, recipe)
+_MODULES = (
+    versions,
+    system,
+    libtpu,
+    packages,
+    runtime,
+    variables,
+    devices,
+    mesh_xrt,
+    topology,
+    mesh_pjrt,
+    resources,
+    services,
+    recipe,
+)
 
 # In the order of their definition, which is the order of the report.
 STATIC_CHECKS = [

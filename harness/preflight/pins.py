@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 from harness.errors import ConfigError, InputError
 from harness.preflight.facts.packages import Installed
 
+_HEADER = "# Every package that `harness doctor` found"
 _LARGEST_FILE = 4 << 20
 _INCLUDE = re.compile(r"(?:-[cr]\s*|--(?:constraint|requirement)[\s=]+)(\S.*)")
 # `pip freeze` writes these for what was installed from a folder, with no name to look up.
@@ -22,10 +23,20 @@ _UNNAMED = re.compile(r"[\w+]+://|\.{0,2}/")
 class Pins:
     path: Path
     requirements: list[Requirement]
+    # Whether `doctor` wrote it, so that a package which it does not list is drift too.
+    is_complete: bool
+
+    def applying(self, markers: dict[str, str]) -> list[Requirement]:
+        try:
+            return [
+                pin for pin in self.requirements if not pin.marker or pin.marker.evaluate(markers)
+            ]
+        except (ValueError, KeyError) as error:
+            raise InputError(f"{self.path} has a marker that cannot be judged: {error}") from error
 
 
 def read_pins(path: Path) -> Pins:
-    return Pins(path, list(_requirements(path, set())))
+    return Pins(path, list(_requirements(path, set())), _text(path).startswith(_HEADER))
 
 
 def write_pins(path: Path, installed: Installed, python: str) -> int:
@@ -34,9 +45,7 @@ def write_pins(path: Path, installed: Installed, python: str) -> int:
         f"{name}{'==' if package.parsed else '==='}{package.version}"
         for name, package in sorted(installed.active.items())
     ]
-    header = (
-        f"# Written by `harness doctor` for Python {python}. Hold to it with preflight.pins=FILE."
-    )
+    header = f"{_HEADER}, for Python {python}. Hold to them with preflight.pins=FILE."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("\n".join([header, *lines, ""]), encoding="utf-8")
@@ -61,7 +70,7 @@ def _requirements(path: Path, seen: set[Path]) -> Iterator[Requirement]:
                 wanted = Requirement(re.split(r"\s--", line)[0])
             except InvalidRequirement as error:
                 raise InputError(
-                    f"{path}, line {number}: {line[:80]!r} is not a constraint. Write name==version."
+                    f"{path}, line {number}: {line[:80]!r} is no constraint. Write name==version."
                 ) from error
             wanted.name = canonicalize_name(wanted.name)
             yield wanted

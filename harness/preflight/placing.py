@@ -67,7 +67,7 @@ def _on_cpu(config: JobConfig, facts: Facts, reason: str) -> Placement:
         device="cpu",
         reason=reason,
         devices=devices,
-        processes=devices // count if eager and runtime.mode == "replicas" else 1,
+        processes=devices // count if eager else 1,
         hosts=hosts,
         host_index=index,
         mesh_ports=(config.preflight.roll_call_port + 1,) if hosts and index == 0 else (),

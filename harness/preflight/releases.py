@@ -1,6 +1,6 @@
 """The version table in `conf/versions.yaml`, and what it says of an installed torch_xla."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -21,6 +21,7 @@ class Release:
     libtpu: str
     # Values of PJRT_DEVICE.
     devices: list[str]
+    libtpu_by_python: dict[str, str] = field(default_factory=dict)
     jax: str | None = None
     glibc: str | None = None
     glibcxx: str | None = None
@@ -29,10 +30,11 @@ class Release:
 @dataclass(frozen=True, kw_only=True)
 class Clash:
     when: list[str]
-    breaks: str
+    fatal_with: list[str]
     why: str
     install: str
     uninstall: str | None = None
+    tpu_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -64,10 +64,7 @@ def _printable(text: str) -> str:
 
 def tally(findings: list[Finding]) -> str:
     counts = Counter(finding.status for finding in findings)
-    return (
-        f"{plural(counts['fail'], 'failure')}, {plural(counts['warn'], 'warning')}, "
-        f"{counts['ok']} ok, {counts['skip']} skipped."
-    )
+    return f"{counts['ok']} ok, {plural(counts['warn'], 'warning')}, {counts['skip']} skipped."
 
 
 def failure(findings: list[Finding]) -> PreflightError | None:

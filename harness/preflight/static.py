@@ -44,10 +44,7 @@ def examine(config: JobConfig, python: str | None = None) -> Examination:
     placement = place(config, facts)
     recipe = config.recipe
     needs = recipe.needs(config, placement) if recipe else Needs()
-    xrt_ports = {item.endpoint.port for item in facts.xrt.items if item.endpoint}
-    claims = gather_claims(
-        {*placement.mesh_ports, *xrt_ports}, [Path(config.output), *needs.disk_bytes]
-    )
+    claims = gather_claims(placement, facts.xrt, [Path(config.output), *needs.disk_bytes])
     case = Case(
         config=config, facts=facts, placement=placement, needs=needs, claims=claims, pins=pins
     )

@@ -9,6 +9,8 @@ from harness.preflight.releases import Build
 from harness.preflight.topology import whole_number
 
 DEFAULT_DEVICES = 8
+# The module of the background server, which owns the chips and the port by design.
+SERVER_MODULE = "_xrt_run_server"
 
 _JOB = r"(?P<job>\w+)"
 _TASK = r"(?P<task>[0-9]{1,9})"
@@ -72,6 +74,8 @@ class XrtConfig:
             "GPU_NUM_DEVICES": whole_number(has("GPU_NUM_DEVICES")),
             "XRT_WORKERS": has("XRT_DEVICE_MAP") and has("XRT_WORKERS"),
             "XRT_MESH_SERVICE_ADDRESS": has("XRT_MESH_SERVICE_ADDRESS"),
+            # xmp.spawn makes a configuration of it.
+            "CPU_NUM_DEVICES": whole_number(has("CPU_NUM_DEVICES")),
         }
         return next((name for name, matches in candidates.items() if matches), None)
 
@@ -79,7 +83,7 @@ class XrtConfig:
     def wants_tpu(self) -> bool:
         if self.source == "XRT_WORKERS":
             return any(item.kind == "TPU" for item in self.of("XRT_DEVICE_MAP"))
-        return self.source not in (None, "GPU_NUM_DEVICES")
+        return self.source not in (None, "GPU_NUM_DEVICES", "CPU_NUM_DEVICES")
 
     @property
     def devices_per_host(self) -> int:
@@ -88,8 +92,9 @@ class XrtConfig:
     @property
     def uses_tpu_node(self) -> bool:
         """Whether the chips are in another machine."""
-        workers = self.of(self.source or "")
-        return self.wants_tpu and bool(workers) and not any(map(self.is_served_here, workers))
+        names = [item.worker or "" for item in self.of(self.source or "")]
+        # A TPU VM's worker is `localservice`, or in a pod `c_localservice`.
+        return self.wants_tpu and bool(names) and not any("localservice" in name for name in names)
 
     @property
     def is_mesh_master(self) -> bool:
@@ -104,15 +109,11 @@ class XrtConfig:
         """Whether the job itself opens this endpoint, on this host."""
         if item.variable == "XRT_MESH_SERVICE_ADDRESS":
             return self.is_mesh_master
-        if not self.is_local_service(item):
+        # XRT starts a server for this job name and no other.
+        if not (item.worker or "").startswith("localservice:") or not self.starts_server:
             return False
         own = self.env.get("XRT_LOCAL_WORKER")
         return item.worker == own if own else item == self.of(item.variable)[0]
-
-    @staticmethod
-    def is_local_service(item: Item) -> bool:
-        """XRT starts a server for `localservice`, and on a TPU VM pod for `c_localservice`."""
-        return "localservice" in (item.worker or "")
 
 
 def parse_xrt(env: Mapping[str, str]) -> XrtConfig:

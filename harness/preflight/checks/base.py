@@ -4,6 +4,9 @@ import inspect
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+from packaging.utils import canonicalize_name
 
 from harness.config.job import JobConfig, Needs
 from harness.placement import Placement
@@ -11,6 +14,7 @@ from harness.preflight.facts.host import Claims, Facts
 from harness.preflight.findings import Finding
 from harness.preflight.pins import Pins
 from harness.preflight.placing import on_xrt
+from harness.preflight.requirements import demands
 
 Findings = Iterator[Finding]
 
@@ -48,6 +52,13 @@ class Case:
     def series(self) -> tuple[int, int]:
         """Of torch_xla. Without one, variables are judged as a new release would take them."""
         return self.facts.build.series if self.facts.build else (2, 9)
+
+    @cached_property
+    def imported(self) -> set[str]:
+        """The distributions that the workers import, with all that those require."""
+        roots = ["torch", "numpy", *["torch-xla"] * self.on_xla, *self.needs.packages]
+        required = demands(self.facts.installed, self.facts.python.markers, roots)
+        return {*map(canonicalize_name, roots), *(demand.wanted.name for demand in required)}
 
     def install(self, *requirements: str) -> str:
         return f"{self.facts.python.pip} install {shlex.join(requirements)}"
@@ -109,5 +120,5 @@ class Check:
 
 
 def check(id: str, itemised: bool = False) -> Callable[[Callable[[Case], Findings]], Check]:
-    """The function's docstring goes into docs/checks.md. It yields nothing where it has no subject."""
+    """The docstring goes into docs/checks.md. A check that does not apply yields nothing."""
     return lambda judge: Check(id, judge, itemised)

@@ -56,7 +56,8 @@ def memory(case: Case) -> Findings:
         parts += (
             f", {placement.local_devices} x {format_bytes(case.needs.device_bytes)} for devices"
         )
-    found = f"{format_bytes(needed)} of host memory is needed, and {format_bytes(have.available)} is available"
+    found = f"{format_bytes(needed)} of host memory is needed, "
+    found += f"and {format_bytes(have.available)} is available"
     if have.cgroup_limit is not None:
         found += f" under a cgroup limit of {format_bytes(have.cgroup_limit)}"
     if needed > have.available:

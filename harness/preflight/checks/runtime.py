@@ -63,7 +63,7 @@ def devices(case: Case) -> Findings:
         yield fail(
             f"runtime.devices={asked} cannot be spread evenly over {hosts} hosts",
             "Every host runs the same number of ranks.",
-            f"Use runtime.devices={asked - asked % hosts + hosts}, or leave it out for one per host",
+            f"Use runtime.devices={asked - asked % hosts + hosts}, or drop it for one per host",
         )
     elif case.on_local_tpu and not case.facts.chips:
         yield skip("there are no chips to count")

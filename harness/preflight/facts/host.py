@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from harness.config.schema import PreflightConfig
 from harness.errors import ConfigError
+from harness.placement import Placement
 from harness.preflight.facts import metadata, network
 from harness.preflight.facts.background import Background
 from harness.preflight.facts.chips import Chip, read_chips, read_device_files
@@ -147,11 +148,16 @@ def gather(config: PreflightConfig, python: str | None) -> Facts:
     )
 
 
-def gather_claims(ports: set[int], folders: Iterable[Path]) -> Claims:
+def gather_claims(placement: Placement, xrt: XrtConfig, folders: Iterable[Path]) -> Claims:
+    served = [item.endpoint for item in xrt.items if xrt.is_served_here(item)]
+    ports = {*placement.mesh_ports, *(endpoint.port for endpoint in served if endpoint)}
+    # Hosts with loopback addresses share one machine, and each has only its own address.
+    own = placement.hosts[placement.host_index] if placement.hosts else ""
+    address = own if Endpoint(own, 0).is_loopback else ""
     return Claims(
         listeners={
             port: describe_process(_REAL_ROOT, pid) if pid else None
-            for port, pid in network.find_listeners(ports).items()
+            for port, pid in network.find_listeners(ports, address).items()
         },
         disks={folder: read_disk(folder) for folder in folders},
     )
@@ -161,7 +167,7 @@ def _root(sysroot: str | None) -> Path:
     root = Path(os.path.expanduser(sysroot or "/"))  # noqa: PTH111 (Path's raises for an unknown user)
     if not (entry(root) and root.is_dir()):
         raise ConfigError(
-            f"preflight.sysroot={sysroot} is not a folder. Give one that holds sys/, dev/ and proc/."
+            f"preflight.sysroot={sysroot} is not a folder. Give one with sys/, dev/ and proc/."
         )
     return root
 

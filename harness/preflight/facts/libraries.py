@@ -1,5 +1,6 @@
 """The shared libraries that torch_xla would load."""
 
+import mmap
 import os
 import re
 from collections.abc import Mapping
@@ -14,6 +15,9 @@ from harness.preflight.facts.interpreter import Interpreter
 from harness.preflight.facts.packages import Installed
 
 _SYSTEM_FOLDERS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64")
+# torch_xla sets this flag itself, so every real extension holds its name.
+_KNOWN_FLAG = b"xla_cpu_enable_fast_math"
+_MOST_FLAGS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,8 @@ class Libraries:
     stray_libpython: str | None
     # Files such as _XLAC.cpython-311-x86_64-linux-gnu.so.
     extensions: list[str]
+    # Names in XLA_FLAGS that occur nowhere in the extension. None if it could not be searched.
+    unknown_flags: list[str] | None
     bundled_libtpu: str | None
     # TPU_LIBRARY_PATH with its links followed, if it names a file.
     chosen_libtpu: Path | None
@@ -38,6 +44,9 @@ def read_libraries(python: Interpreter, installed: Installed, env: Mapping[str, 
     site = [xla.folder] if xla else []
     searched = [*filter(None, env.get("LD_LIBRARY_PATH", "").split(":")), *_SYSTEM_FOLDERS]
     chosen = _first_file([Path(env.get("TPU_LIBRARY_PATH", ""))])
+    extensions = [
+        folder / file for folder in site for file in names_in(folder) if file.startswith("_XLAC.")
+    ]
     return Libraries(
         glibcxx=_newest_glibcxx(python.libstdcxx),
         libpython_name=name,
@@ -46,9 +55,10 @@ def read_libraries(python: Interpreter, installed: Installed, env: Mapping[str, 
         or _first_file([Path(folder, name) for folder in searched])
         or _in_loader_cache(name),
         stray_libpython=_first_file([Path(python.base_prefix, "lib", name)]),
-        extensions=[
-            file for folder in site for file in names_in(folder) if file.startswith("_XLAC.")
-        ],
+        extensions=[path.name for path in extensions],
+        unknown_flags=_absent_flags(extensions[0], env.get("XLA_FLAGS", ""))
+        if extensions
+        else None,
         bundled_libtpu=_first_file([folder / "torch_xla/lib/libtpu.so" for folder in site]),
         chosen_libtpu=Path(chosen).resolve() if chosen else None,
     )
@@ -70,4 +80,19 @@ def _newest_glibcxx(library: str | None) -> Version | None:
         content = Path(library).read_bytes() if library else b""
         names = set(re.findall(rb"GLIBCXX_(\d+(?:\.\d+)+)", content))
         return max((Version(name.decode()) for name in names), default=None)
+    return None
+
+
+def _absent_flags(extension: Path, flags: str) -> list[str] | None:
+    """The compiler registers each flag under its literal name."""
+    names = list(dict.fromkeys(re.findall(r"(?:^|\s)--(\w+)", flags, re.ASCII)))[:_MOST_FLAGS]
+    if not names:
+        return []
+    with (
+        suppress(OSError, ValueError),
+        extension.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        if content.find(_KNOWN_FLAG) >= 0:
+            return [name for name in names if content.find(f"{name}\0".encode()) < 0]
     return None

@@ -112,24 +112,26 @@ def look_up_own_name() -> HostName:
     return HostName(name, addresses, any(map(is_local_address, addresses)))
 
 
-def find_listeners(ports: set[int]) -> dict[int, int | None]:
+def find_listeners(ports: set[int], address: str = "") -> dict[int, int | None]:
     """The ports that are taken, each with the pid of its owner where that can be seen."""
-    taken: dict[int, int | None] = dict.fromkeys(filter(_is_taken, sorted(ports)))
+    taken: dict[int, int | None] = {
+        port: None for port in sorted(ports) if _is_taken(address, port)
+    }
     if taken:
         with suppress(psutil.Error, OSError):
             for link in psutil.net_connections("tcp"):
-                if link.pid and link.laddr and link.laddr.port in taken:
+                if link.status == psutil.CONN_LISTEN and link.laddr and link.laddr.port in taken:
                     taken[link.laddr.port] = link.pid
     return taken
 
 
-def _is_taken(port: int) -> bool:
+def _is_taken(address: str, port: int) -> bool:
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
             with socket.socket(family) as listener:
                 # As gRPC and gloo do, so that a closed connection does not count.
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                listener.bind(("", port))
+                listener.bind((address, port))
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 return True

@@ -1,0 +1,221 @@
+"""The slice as PJRT learns it, from metadata or from GKE's variables."""
+
+from collections import Counter
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+from harness.preflight.checks.base import (
+    Case,
+    Findings,
+    check,
+    fail,
+    fail_if,
+    listed,
+    ok,
+    skip,
+    warn,
+)
+from harness.preflight.facts.metadata import DEFAULT_SERVER
+from harness.preflight.facts.network import Endpoint
+from harness.preflight.topology import BUILT_IN_SIZES, Roster, Setting, Topology, count_chips
+from harness.units import plural
+
+_BY_VARIABLES = (
+    "export TPU_SKIP_MDS_QUERY=1 with TPU_ACCELERATOR_TYPE, TPU_HOST_BOUNDS, "
+    "TPU_CHIPS_PER_HOST_BOUNDS, TPU_WORKER_ID and TPU_WORKER_HOSTNAMES"
+)
+_HANGS = "The runtime would fail at its start, or wait for ever for workers that do not exist."
+
+
+def _needs_type(case: Case) -> bool:
+    """From 2.2 on, the import itself asks for the accelerator type on a host with chips."""
+    return bool(case.facts.chips) and case.on_xla and (case.on_tpu or case.series >= (2, 2))
+
+
+def _correct(topology: Topology, what: str) -> str:
+    if topology.from_metadata:
+        return f"The VM's metadata is wrong: create the VM anew, or {_BY_VARIABLES}"
+    return f"Set {what}; or on a TPU VM, unset TPU_SKIP_MDS_QUERY"
+
+
+@check("mesh.metadata")
+def metadata(case: Case) -> Findings:
+    """On a TPU host the metadata server gives `tpu-env` and `worker-network-endpoints` in time,
+    and no proxy is in the way. torch_xla asks for them without a timeout."""
+    facts, answer = case.facts, case.facts.metadata
+    if case.on_xrt or not (facts.chips or answer):
+        return
+    if case.env.get("TPU_SKIP_MDS_QUERY"):
+        yield skip("not asked, since TPU_SKIP_MDS_QUERY is set")
+        return
+    if facts.chips and (proxy := _proxy_in_the_way(case)):
+        yield warn(
+            f"{proxy} is set, and no_proxy does not exempt {DEFAULT_SERVER}",
+            "torch_xla would ask the proxy for this VM's metadata.",
+            f'export no_proxy="$no_proxy,{DEFAULT_SERVER}"',
+        )
+    if not answer:
+        yield skip("not asked: under a sysroot, only a server in GCE_METADATA_HOST is")
+    elif not answer.problem:
+        yield ok(f"{answer.server} describes the slice")
+    elif not facts.chips:
+        yield skip(f"{answer.server} {answer.problem}; without chips, nothing needs it")
+    else:
+        yield fail_if(
+            case.on_tpu or (_needs_type(case) and answer.tpu_env is None),
+            f"the metadata server {answer.server} {answer.problem}",
+            "torch_xla asks it without a timeout, even during its import, and fails or hangs.",
+            f"In a container, use --net=host. Or do without the server: {_BY_VARIABLES}",
+        )
+
+
+def _proxy_in_the_way(case: Case) -> str | None:
+    env = case.env
+    name = next(filter(env.get, ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")), None)
+    exempt = {"no": env.get("no_proxy") or env.get("NO_PROXY", "")}
+    return None if proxy_bypass_environment(DEFAULT_SERVER, exempt) else name
+
+
+@check("mesh.topology")
+def topology(case: Case) -> Findings:
+    """The accelerator type is one that torch_xla can read and matches the chips. The grid of
+    hosts matches the list of addresses, and the grid of chips matches the PCI bus."""
+    facts, stated = case.facts, case.facts.topology
+    if case.on_xrt or not (facts.chips or stated):
+        return
+    if not stated:
+        yield skip("neither metadata nor variables describe the slice")
+        return
+    if not stated.size:
+        yield fail_if(
+            _needs_type(case),
+            f"{stated.accelerator}"
+            + ", which is not an accelerator type" * bool(stated.accelerator.text),
+            "On a TPU host, `import torch_xla` fails without one.",
+            _correct(stated, "TPU_ACCELERATOR_TYPE to a type such as v5litepod-16"),
+        )
+        return
+    named, actual = stated.generation, facts.chips[0].generation if facts.chips else None
+    if (
+        named
+        and actual
+        and named != actual
+        and not {named.name, actual.name} <= set(BUILT_IN_SIZES)
+    ):
+        yield fail_if(
+            case.on_tpu,
+            f"{stated.accelerator}, but the chips on the PCI bus are {actual.name}",
+            "torch_xla lays out its processes by the type.",
+            _correct(stated, "TPU_ACCELERATOR_TYPE to this slice's type"),
+        )
+    # A job on one chip sets bounds of its own.
+    elif not (case.on_tpu and case.placement.devices == 1 and len(facts.chips) > 1):
+        yield from _bounds(case, stated)
+    source = "metadata" if stated.from_metadata else "variables"
+    hosts = plural(len(stated.roster.addresses) or 1, "host")
+    yield ok(f"{stated.accelerator.text} with {hosts}, from {source}")
+
+
+def _bounds(case: Case, stated: Topology) -> Findings:
+    generation, size = stated.generation, stated.size or 0
+    kind = f"the type {stated.accelerator.text}"
+    if generation and generation.name in BUILT_IN_SIZES:
+        if size not in BUILT_IN_SIZES[generation.name]:
+            why = "torch_xla has a fixed table of v2 and v3 slices, and raises KeyError."
+            fix = _correct(stated, "TPU_ACCELERATOR_TYPE to this slice's type")
+            yield fail_if(case.on_tpu, f"{kind} does not exist", why, fix)
+            return
+        hosts, chips, says_hosts, says_chips = size // 8, 4, kind, kind
+    else:
+        unreadable = [one for one in (stated.host_bounds, stated.chip_bounds) if not one.volume]
+        for bounds in unreadable:
+            found = f"{bounds}" + ", which is not x,y,z" * (bounds.text is not None)
+            fix = _correct(stated, f"{bounds.name} to three numbers, such as 2,2,1")
+            yield fail_if(case.on_tpu, found, "torch_xla cannot lay out its processes.", fix)
+        if unreadable:
+            return
+        hosts, chips = stated.host_bounds.volume or 0, stated.chip_bounds.volume or 0
+        says_hosts, says_chips = str(stated.host_bounds), str(stated.chip_bounds)
+    addresses, present = len(stated.roster.addresses), count_chips(case.facts.chips, stated)
+    if addresses and addresses != hosts:
+        listing = stated.roster.listing
+        yield fail_if(
+            case.on_tpu,
+            f"{says_hosts} means {plural(hosts, 'host')}, but {listing.name} "
+            + ("is not set" if listing.text is None else f"lists {addresses}"),
+            _HANGS,
+            _correct(stated, "TPU_WORKER_HOSTNAMES and TPU_HOST_BOUNDS to cover the same hosts"),
+        )
+    elif present and present != chips:
+        yield fail_if(
+            case.on_tpu,
+            f"{says_chips} means {plural(chips, 'chip')} per host, but the PCI bus has {present}",
+            _HANGS,
+            _correct(stated, f"TPU_CHIPS_PER_HOST_BOUNDS to a grid of {present}"),
+        )
+    elif generation and hosts * chips * generation.counted_per_chip != size:
+        yield warn(
+            f"{kind} does not have the {hosts} x {chips} chips that the bounds give",
+            "The job would take only a part of the slice, or wait for more than there is.",
+            _correct(stated, "the type and the bounds of one and the same slice"),
+        )
+    yield from _overruled(case, stated)
+
+
+def _overruled(case: Case, stated: Topology) -> Findings:
+    """xmp.spawn goes by the metadata whatever these say, while libtpu obeys them."""
+    bounds = Setting("TPU_HOST_BOUNDS", case.env.get("TPU_HOST_BOUNDS"))
+    hosts = len(stated.roster.addresses)
+    overruled = stated.from_metadata or (
+        stated.generation and stated.generation.name in BUILT_IN_SIZES
+    )
+    if overruled and hosts and bounds.text and bounds.volume != hosts:
+        yield warn(
+            f"{bounds}, but the slice has {plural(hosts, 'host')}",
+            "xmp.spawn ignores the variable here, and waits for every host of the slice.",
+            "unset TPU_HOST_BOUNDS, and start the job on all hosts with `harness pod`",
+        )
+
+
+@check("mesh.hosts")
+def hosts(case: Case) -> Findings:
+    """The list of hosts holds distinct addresses without ports, this host's index is in it, and
+    the backend can span them."""
+    roster, placement = case.facts.roster, case.placement
+    if case.on_xrt or not roster or not roster.addresses:
+        return
+    ours = roster.listing.name == "HARNESS_HOSTS"
+    if len(roster.addresses) > 1 or case.facts.topology or not all(roster.addresses):
+        yield from _roster_problems(roster, fatal=case.on_tpu or not case.on_xla or ours)
+    if placement.hosts and placement.device == "cpu" and case.on_xla and case.config.recipe:
+        yield fail(
+            f"runtime.backend=xla on {placement.host_count} CPU hosts, by {roster.listing.name}",
+            "XLA's CPU devices cannot span hosts.",
+            f"Use runtime.backend=eager; or for this host alone, unset {roster.listing.name}",
+        )
+    if placement.hosts:
+        yield ok(f"host {placement.host_index} of {placement.host_count}, by {roster.listing.name}")
+    else:
+        yield ok("the job runs on this host alone")
+
+
+def _roster_problems(roster: Roster, fatal: bool) -> Findings:
+    name, count, index = roster.listing.name, len(roster.addresses), roster.index
+    if not all(roster.addresses):
+        form = "name:id:address" if name.islower() else "a name or address, without port or spaces"
+        yield fail_if(
+            fatal,
+            f"entry {roster.addresses.index('') + 1} of {roster.listing} cannot be read",
+            "The workers build their peers' addresses from it.",
+            f"Write each entry as {form}, with commas between entries",
+        )
+    # Several hosts may share this machine's loopback address.
+    remote = Counter(one for one in roster.addresses if one and not Endpoint(one, 0).is_loopback)
+    if twice := [address for address, times in remote.items() if times > 1]:
+        yield fail_if(fatal, f"{name} lists {listed(twice)} twice", _HANGS, "List every host once")
+    if index.number is None or index.number >= count:
+        yield fail_if(
+            fatal,
+            f"{index}, and {name} has {plural(count, 'host')}",
+            "This host cannot tell which of them it is.",
+            f"Set {index.name} to this host's place in the list, from 0 to {count - 1}",
+        )
