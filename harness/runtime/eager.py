@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.runtime.grid import Grid, OneDevice
 from harness.runtime.protocol import PeerLost, Step, Tensors
 from harness.runtime.ranks import Ranks
 
@@ -83,6 +84,9 @@ class EagerRuntime:
 
     def compile(self, step: Step, split: Collection[str] = ()) -> Step:
         return step
+
+    def grid(self, shards: int) -> Grid:
+        return OneDevice(self)
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
         if not self._group:

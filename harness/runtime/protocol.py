@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from harness.runtime.grid import Grid
+
 Tensors = dict[str, Tensor]
 # Changes its first argument's tensors in place, and returns any others by name.
 Step = Callable[[Tensors, Tensors], Tensors]
@@ -55,6 +57,9 @@ class Runtime(Protocol):
         The step's Python may run only once for each set of input shapes, so whatever changes
         between calls must be in a tensor. Every rank must make the same calls in the same order.
         """
+
+    def grid(self, shards: int) -> Grid:
+        """The devices as copies of `shards` devices each. Without SPMD it is this rank's device."""
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
         """The sum of each over the parts."""

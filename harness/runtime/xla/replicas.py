@@ -12,6 +12,7 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 from harness.errors import ConfigError
+from harness.runtime.grid import Grid, OneDevice
 from harness.runtime.protocol import Step, Tensors
 from harness.runtime.xla import counters
 from harness.runtime.xla.lockstep import Turns
@@ -59,12 +60,15 @@ class XlaRuntime:
             self._lay_out(outputs, split)
             return outputs
 
+        return self._by_shapes(laid_out)
+
+    def _by_shapes(self, step: Step) -> Step:
         programs: dict[tuple[Any, ...], Step] = {}
 
         def run(state: Tensors, inputs: Tensors) -> Tensors:
             shapes = tuple((name, tensor.shape, tensor.dtype) for name, tensor in inputs.items())
             if shapes not in programs:
-                programs[shapes] = self._build(laid_out, state, inputs)
+                programs[shapes] = self._build(step, state, inputs)
             return programs[shapes](state, inputs)
 
         return run
@@ -100,6 +104,9 @@ class XlaRuntime:
 
     def _lay_out(self, tensors: Tensors, split: Collection[str]) -> None:
         """Each replica's tensors are its own, so there is nothing to say about them."""
+
+    def grid(self, shards: int) -> Grid:
+        return OneDevice(self)
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
         if self.parts == 1:

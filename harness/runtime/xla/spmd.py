@@ -10,7 +10,9 @@ import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla import _XLAC
 
+from harness.runtime.grid import Grid
 from harness.runtime.protocol import Tensors
+from harness.runtime.xla.mesh import MeshGrid
 from harness.runtime.xla.replicas import XlaRuntime
 
 
@@ -39,6 +41,9 @@ class SpmdRuntime(XlaRuntime):
             return tensor.cpu()
         xm.wait_device_ops()  # reading shards does not wait for the step that makes them
         return torch.cat([shard for shard, _ in _XLAC._get_local_shards([tensor])[0]])
+
+    def grid(self, shards: int) -> Grid:
+        return MeshGrid(self.devices // shards, shards, self.blocks, self._by_shapes)
 
     def _lay_out(self, tensors: Tensors, split: Collection[str]) -> None:
         """Results keep the layout of the arguments, so that the next step can take them."""
