@@ -1,0 +1,1 @@
+"""Serves GPT-J, and CodeGen and GPT-NeoX, which share its block."""
