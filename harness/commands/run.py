@@ -34,6 +34,7 @@ def execute(config: JobConfig, result: Result) -> None:
         names = ", ".join(sorted(path.stem for path in (CONF / "recipe").glob("*.yaml")))
         raise ConfigError(f"Choose a recipe, such as recipe=dlrm. Built in: {names}.")
     examination = examine(config)
+    config = config.placed(examination.placement)
     with Setup(config, examination, result, everything=False) as setup:
         setup.check_hosts()
         say(f"Running {recipe.name} {_describe(config, setup.placement)}.")

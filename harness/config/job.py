@@ -61,6 +61,10 @@ class RecipeSpec(Section):
     # Whether `main` hands a task to the harness's training loop, which makes checkpoints.
     trains: ClassVar[bool] = True
 
+    def default_batch(self, placement: Placement) -> int | None:
+        """What replaces `train.default_batch_size` on these devices, if anything does."""
+        return None
+
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
         return Needs()
 
@@ -90,6 +94,14 @@ class JobConfig(CommandConfig):
     serve: ServeConfig | None = None
 
     trailing_key = "recipe.args"
+
+    def placed(self, placement: Placement) -> JobConfig:
+        """With the defaults that depend on the devices."""
+        batch = self.recipe and self.recipe.default_batch(placement)
+        if not batch:
+            return self
+        train = self.train.model_copy(update={"default_batch_size": batch})
+        return self.model_copy(update={"train": train})
 
     def checkpoint_disk(self, checkpoint_bytes: int) -> dict[Path, int]:
         """For `Needs`: the checkpoints that are kept, and the one being written."""

@@ -42,6 +42,7 @@ def examine(config: JobConfig, python: str | None = None) -> Examination:
     pins = read_pins(Path(config.preflight.pins)) if config.preflight.pins else None
     facts = gather(config.preflight, python)
     placement = place(config, facts)
+    config = config.placed(placement)
     recipe = config.recipe
     needs = recipe.needs(config, placement) if recipe else Needs()
     claims = gather_claims(placement, facts.xrt, [Path(config.output), *needs.disk_bytes])
