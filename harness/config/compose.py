@@ -35,12 +35,17 @@ def for_each_job(
     Every job of a sweep is validated before the first one runs.
     """
     jobs: list[ConfigT] = []
+    problems: list[Exception] = []
     split = arguments.index("--") if "--" in arguments else len(arguments)
     arguments, trailing = arguments[:split], arguments[split + 1 :]
 
     @hydra.main(version_base="1.3", config_path=str(CONF), config_name=config_name)
     def collect(composed: DictConfig) -> None:
-        jobs.append(_validate_job(schema, composed, trailing))
+        try:
+            jobs.append(_validate_job(schema, composed, trailing))
+        except (ConfigError, OmegaConfBaseException) as error:
+            # Raised here, it would make Hydra print the arguments, secrets and all.
+            problems.append(error)
 
     # Without the variable, Hydra prints its own message and exits 1.
     with (
@@ -49,6 +54,8 @@ def for_each_job(
     ):
         try:
             collect()
+            if problems:
+                raise problems[0]
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
             raise ConfigError(explain_composition(error)) from error
     for job in jobs:

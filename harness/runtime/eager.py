@@ -113,6 +113,9 @@ class EagerRuntime:
         except RuntimeError as error:
             raise PeerLost(str(error)) from error
 
+    def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        return function(*tensors)
+
     def seed(self, value: int) -> None:
         torch.default_generator.manual_seed(value)
 

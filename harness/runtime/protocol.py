@@ -70,6 +70,9 @@ class Runtime(Protocol):
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
         """This part of the sum over the parts."""
 
+    def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """The split tensor that comes of each device applying `function` to its own blocks."""
+
     def seed(self, value: int) -> None:
         """Seed the random operations of the next step."""
 

@@ -10,8 +10,6 @@ from harness.runtime.protocol import Runtime, Step, Tensors
 from harness.training.task import InitialState, Rows
 
 PIECE_BYTES = 32 << 20
-# A TPU pads to tiles of 8 rows. With whole tiles, the view by blocks moves nothing.
-_ROW_TILE = 8
 
 
 class DeviceState:
@@ -46,22 +44,22 @@ class _Split:
         self._rows = rows
         self._alive = alive
         self._count, *self._row_shape = rows.shape
-        self._block = -(-self._count // (runtime.devices * _ROW_TILE)) * _ROW_TILE
+        self._block = -(-self._count // runtime.devices)
         row_bytes = math.prod(self._row_shape) * rows.dtype.itemsize
         self._piece = min(self._block, max(1, PIECE_BYTES // row_bytes))
         self.fits_one_piece = self._piece == self._block
-        self._write: Step = runtime.compile(self._write_step, split={"all"})
+        self._write: Step = runtime.compile(self._write_step, split={"all", "written"})
         self._read: Step = runtime.compile(self._read_step, split={"piece"})
 
     def make(self) -> Tensor:
         runtime = self._runtime
         if self.fits_one_piece:
-            return runtime.put({"all": self._host_piece(0).flatten(0, 1)}, split=True)["all"]
+            return runtime.put({"all": self._host_piece(0)}, split=True)["all"]
         state = {"all": runtime.zeros((self._block, *self._row_shape), self._rows.dtype)}
         for start in self._starts() if self._rows.initial else ():
             piece = runtime.put({"piece": self._host_piece(start)}, split=True)
             # Waiting for a result keeps the pieces from piling up ahead of the device.
-            runtime.fetch(self._write(state, piece | self._positions(start))["written"])
+            runtime.fetch(self._write(state, piece | self._positions(start))["written"], True)
             self._alive()
         return state["all"]
 
@@ -88,7 +86,7 @@ class _Split:
 
     def _positions(self, start: int) -> Tensors:
         positions = torch.arange(start, start + self._piece, dtype=torch.int32)
-        return self._runtime.put({"positions": positions}, split=False)
+        return self._runtime.put({"positions": positions.repeat(len(self._runtime.blocks))}, True)
 
     def _host_piece(self, start: int) -> Tensor:
         blocks, rows = self._runtime.blocks, self._rows
@@ -98,14 +96,18 @@ class _Split:
             stop = min(first + self._piece, self._count)
             if rows.initial and first < stop:
                 target[: stop - first] = rows.initial(first, stop)
-        return piece
-
-    def _by_block(self, state: Tensors) -> Tensor:
-        return state["all"].view(-1, self._block, *self._row_shape)
+        return piece.flatten(0, 1)
 
     def _write_step(self, state: Tensors, inputs: Tensors) -> Tensors:
-        self._by_block(state).index_copy_(1, inputs["positions"].long(), inputs["piece"])
-        return {"written": inputs["positions"][-1:] + 1}
+        def write(block: Tensor, positions: Tensor, piece: Tensor) -> Tensor:
+            return block.index_put_((positions,), piece)
+
+        arguments = state["all"], inputs["positions"], inputs["piece"]
+        state["all"].copy_(self._runtime.on_each_block(write, *arguments))
+        return {"written": inputs["positions"] + 1}
 
     def _read_step(self, state: Tensors, inputs: Tensors) -> Tensors:
-        return {"piece": self._by_block(state).index_select(1, inputs["positions"])}
+        def read(block: Tensor, positions: Tensor) -> Tensor:
+            return block.index_select(0, positions)
+
+        return {"piece": self._runtime.on_each_block(read, state["all"], inputs["positions"])}

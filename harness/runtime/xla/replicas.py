@@ -122,6 +122,9 @@ class XlaRuntime:
             return tensor
         return xm.reduce_scatter(xm.REDUCE_SUM, tensor, 1.0, 0, self.parts, pin_layout=False)
 
+    def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        return function(*tensors)
+
     def seed(self, value: int) -> None:
         torch_xla.manual_seed(value)
 

@@ -1,6 +1,6 @@
 """XLA with one process for each host. Tensors are whole, and the compiler shards the program."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -66,6 +66,18 @@ class SpmdRuntime(XlaRuntime):
     def _relaid(self, tensor: Tensor, split: bool) -> Tensor:
         # A mark on an argument itself would move its data, so it goes on a computed copy.
         return self._mark(tensor * 1, split) if self.devices > 1 else tensor
+
+    def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        if self.devices == 1:
+            return function(*tensors)
+        blocks = [
+            xs.enable_manual_sharding(tensor, self._spec(tensor, True), mesh=self._mesh)
+            for tensor in tensors
+        ]
+        block = function(*(block.global_tensor for block in blocks))
+        shape = (len(block) * self.devices, *block.shape[1:])
+        spec = self._spec(block, True)
+        return xs.disable_manual_sharding(block, spec, shape, mesh=self._mesh).global_tensor
 
     def describe_device(self) -> str:
         return _XLAC._xla_get_runtime_devices()[0].partition(":")[0]
