@@ -63,14 +63,15 @@ class _Layout:
     held_out_classes: list[str]
 
 
-def check_folder(path: str) -> None:
-    """Looks no further than the first image of each class."""
+def find_classes(path: str) -> list[str]:
+    """Checks the layout too, looking no further than the first image of each class."""
     with _reading(path):
         layout = _layout(path)
         if layout.held_out is None and not any(
             len(list(_images_in(layout.train / name))) > 1 for name in layout.classes
         ):
             raise _nothing_to_hold_out(layout.train)
+    return layout.classes
 
 
 def list_images(path: str) -> ImageIndex:

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from harness.errors import InputError
-from recipes.resnet50.images.listing import check_folder, list_images
+from recipes.resnet50.images.listing import find_classes, list_images
 from tests.support import ROOT
 
 
@@ -27,7 +27,7 @@ def test_held_out_labels_follow_the_training_classes(tmp_path, held_out):
     path = touch(
         tmp_path, f"train/cat/1.jpg train/dog/é.JPEG train/ant/a/3.Png {held_out}/dog/4.bmp"
     )
-    check_folder(path)
+    find_classes(path)
     index = list_images(path)
     assert index.classes == ["ant", "cat", "dog"]
     assert contents(index.train) == {"ant/a/3.Png": 0, "cat/1.jpg": 1, "dog/é.JPEG": 2}
@@ -61,7 +61,7 @@ def test_the_held_out_fifth_survives_moving_the_folder_and_adding_an_image(tmp_p
     assert len(before.keys() - after.keys()) <= 1
 
 
-@pytest.mark.parametrize("look", [check_folder, list_images])
+@pytest.mark.parametrize("look", [find_classes, list_images])
 @pytest.mark.parametrize(
     ("names", "cause"),
     [

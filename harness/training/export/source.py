@@ -1,0 +1,113 @@
+"""Which checkpoint to export, and which recipe wrote it. Nothing here needs torch."""
+
+import json
+import re
+from pkgutil import resolve_name
+from typing import Any
+
+from harness.config.compose import validate
+from harness.config.job import RecipeSpec
+from harness.console import warn
+from harness.errors import ConfigError, HarnessError, InputError
+from harness.training.checkpoint.manifest import MANIFEST, Manifest
+from harness.training.checkpoint.storage import (
+    Folder,
+    Torn,
+    candidates_in,
+    read_file,
+    read_manifest,
+)
+
+_BUILT_IN = re.compile(r"recipes\.\w+\.spec\.\w+")
+_EXPORTED = "export takes a checkpoint of DLRM or ResNet50"
+
+
+def choose_checkpoint(url: str) -> tuple[Folder, Manifest]:
+    """The newest that is whole."""
+    try:
+        return _newest_whole(Folder(url))
+    except HarnessError:
+        raise
+    except Exception as error:  # each fsspec backend has errors of its own
+        raise InputError(f"checkpoint={url} cannot be read: {error}") from error
+
+
+def _newest_whole(folder: Folder) -> tuple[Folder, Manifest]:
+    if not folder.fs.isdir(folder.path):
+        problem = "is a file" if folder.fs.exists(folder.path) else "does not exist"
+        raise InputError(f"checkpoint={folder} {problem}. Give a run's folder or a checkpoint's.")
+    run = _json_in(folder, "result.json")
+    target = str(_at(run, "config", "recipe", "_target_"))
+    model_type = _at(_json_in(folder, "config.json"), "model_type")
+    if model_type == "gptj" or target.startswith("recipes.gptj."):
+        raise InputError(f"{folder} is GPT-J's, and GPT-J is not exported yet: {_EXPORTED}.")
+    if model_type and MANIFEST not in folder.names():
+        raise InputError(f"{folder} holds a Hugging Face model ({model_type}), and {_EXPORTED}.")
+    candidates = candidates_in(folder)
+    for checkpoint in candidates:
+        try:
+            manifest = read_manifest(checkpoint)
+            for file in manifest.files:
+                read_file(checkpoint, file)
+            return checkpoint, manifest
+        except Torn as torn:
+            if len(candidates) == 1:
+                raise InputError(
+                    f"The checkpoint {checkpoint} is torn: {torn}. Copy it again, or give another."
+                ) from None
+            warn(f"Passing over the torn checkpoint {checkpoint}: {torn}.")
+    if candidates:
+        raise InputError(f"Every checkpoint in {folder} is torn. Copy them again, or train again.")
+    if root := _at(run, "config", "train", "checkpoint_root"):
+        raise InputError(f"{folder} holds no checkpoint. That run saves to checkpoint={root}.")
+    raise InputError(
+        f"{folder} holds no checkpoint. A run of DLRM or ResNet50 saves them only when "
+        "train.checkpoint_every is set: train again with train.checkpoint_every=1000, which saves "
+        "the last step too."
+    )
+
+
+def load_spec(checkpoint: Folder, manifest: Manifest, trust: str | None) -> RecipeSpec:
+    """Importing a module runs it, so a manifest may name only ours or the one the user trusts."""
+    target = _at(manifest.config, "recipe", "_target_")
+    if not isinstance(target, str):
+        raise InputError(
+            f"The {MANIFEST} of {checkpoint} names no recipe. Give another checkpoint."
+        )
+    if not _BUILT_IN.fullmatch(target) and target != trust:
+        raise InputError(
+            f"{checkpoint} is from the recipe {target}, which is not built in. If that code is "
+            f"yours, add trust={target}, and --config-dir with the folder that holds it."
+        )
+    try:
+        kind = resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"{checkpoint} is from the recipe {target}, which cannot be imported ({error}). "
+            "Give its folder to --config-dir, or install it."
+        ) from error
+    if not (isinstance(kind, type) and issubclass(kind, RecipeSpec)):
+        raise InputError(f"{checkpoint} names {target}, which is not a subclass of RecipeSpec.")
+    if kind.export is None:
+        raise InputError(f"The recipe {target} cannot be exported: its spec sets no `export`.")
+    try:
+        return validate(kind, manifest.config["recipe"])
+    except ConfigError as error:
+        raise InputError(
+            f"The recipe in the {MANIFEST} of {checkpoint} is not valid. Export it with the "
+            f"release of the harness that saved it.\n{error.message}"
+        ) from error
+
+
+def _json_in(folder: Folder, name: str) -> Any:
+    """Only for a better message, so a file that is absent or damaged says nothing."""
+    try:
+        return json.loads(folder.read(name))
+    except (OSError, ValueError):
+        return None
+
+
+def _at(tree: Any, *keys: str) -> Any:
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
