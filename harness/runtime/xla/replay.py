@@ -44,6 +44,8 @@ class Replay:
         arguments = [*state.values(), *inputs.values()]
         if any(_XLAC._check_tensor_need_materialization(arguments)):
             raise CannotReplay("an argument is still a pending computation")
+        # Asking for the handle of a result that a running step has yet to deliver is a segfault.
+        _XLAC._xla_wait_device_ops([])
         handles = _XLAC._get_tensors_handle(arguments)
         if len(set(handles)) < len(handles):
             raise CannotReplay("two arguments share one buffer")
