@@ -1,0 +1,102 @@
+"""From one row of logits to a token. It runs on the host, so no setting can cause a compile."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.serving.engine.runner import Logits
+from harness.serving.wire import Sampling, Token
+
+Scores = NDArray[np.float64]
+
+
+class NoToken(Exception):
+    """A sequence cannot go on. The message is for its client."""
+
+
+class Sampler:
+    def __init__(self, settings: Sampling, prompt: Sequence[int], vocabulary: int) -> None:
+        """Ids from `vocabulary` on are rows that the model has, but which have no text."""
+        self._settings = settings
+        self._prompt = list(prompt)
+        self._vocabulary = vocabulary
+        self._biased = np.array([token for token, _ in settings.logit_bias], np.intp)
+        self._biases = np.array([bias for _, bias in settings.logit_bias])
+        # The ids that are banned after each run of ids, by the length of the run.
+        self._bans: dict[int, dict[tuple[int, ...], list[int]]] = {}
+        for *before, last in filter(None, settings.bad_words):
+            self._bans.setdefault(len(before), {}).setdefault(tuple(before), []).append(last)
+
+    def choose(self, logits: Logits, generated: list[int]) -> int:
+        settings = self._settings
+        scores = self.adjust(logits, generated)
+        if not settings.temperature:
+            return int(scores.argmax())
+        with np.errstate(over="ignore"):
+            scores = (scores - scores.max()) / settings.temperature
+        kept = np.flatnonzero(scores >= _cutoff(scores, settings.top_k, settings.top_p))
+        # Each id has noise of its own. A walk along the summed probabilities would be simpler, but
+        # the rounding that differs between batch shapes would often move it to a neighbour.
+        position = len(self._prompt) + len(generated)
+        uniform = np.random.default_rng([position, settings.seed]).random(len(scores))[kept]
+        return int(kept[(scores[kept] - np.log(-np.log(uniform))).argmax()])
+
+    def adjust(self, logits: Logits, generated: list[int]) -> Scores:
+        """Apply bias, penalties and bans."""
+        settings, history = self._settings, self._prompt + generated
+        scores = logits.astype(np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.add.at(scores, self._biased, self._biases)
+            if (penalty := settings.repetition_penalty) != 1:
+                seen = scores[history]
+                scores[history] = np.where(seen > 0, seen / penalty, seen * penalty)
+            if generated and (settings.presence_penalty or settings.frequency_penalty):
+                ids, counts = np.unique(generated, return_counts=True)
+                scores[ids] -= settings.presence_penalty + settings.frequency_penalty * counts
+        for length, bans in self._bans.items():
+            scores[bans.get(tuple(history[-length:] if length else ()), [])] = -np.inf
+        scores = scores[: self._vocabulary]
+        if not np.isfinite(scores.max()):
+            raise NoToken(
+                "No token can be chosen: the bad words ban them all, or a penalty or a bias is so "
+                "large that it overflows."
+            )
+        return scores
+
+    def describe(self, token: int, logprobs: Logits, alternatives: int) -> Token:
+        best = largest(logprobs[: self._vocabulary], alternatives)
+        top = [(other, float(logprobs[other])) for other in best]
+        return Token(id=token, logprob=float(logprobs[token]), top=top)
+
+
+def require_finite(logits: Logits) -> None:
+    if not np.isfinite(logits).all():
+        raise NoToken(
+            "The model's logits are not finite. Its weights are damaged, or a value overflowed: "
+            "try recipe.dtype=fp32."
+        )
+
+
+def log_softmax(logits: Logits) -> Logits:
+    shifted = logits - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
+def largest(values: Logits | Scores, count: int) -> list[int]:
+    """The places of the largest values, best first."""
+    if not (count := min(count, len(values))):
+        return []
+    places = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    return places[np.argsort(-values[places], kind="stable")[:count]].tolist()
+
+
+def _cutoff(scores: Scores, top_k: int, top_p: float) -> float:
+    """The lowest score that is kept. The highest is 0."""
+    if 0 < top_k < len(scores):
+        scores = np.partition(scores, -top_k)[-top_k:]
+    if top_p >= 1:
+        return scores.min()
+    scores = np.sort(scores)[::-1]
+    mass = np.exp(scores).cumsum()
+    return scores[np.searchsorted(mass, top_p * mass[-1])]

@@ -1,0 +1,47 @@
+"""Which sequences hold the slots, and which of them run next. It holds no tensors."""
+
+from harness.serving.engine.sequence import Generation
+from harness.serving.engine.shapes import Shapes
+
+
+class Scheduler:
+    def __init__(self, shapes: Shapes) -> None:
+        self._shapes = shapes
+        self._free = [list(range(shapes.slots)) for _ in range(shapes.copies)]
+        # By id, in order of arrival.
+        self._waiting: dict[int, Generation] = {}
+        self._running: dict[int, Generation] = {}
+        self._held: dict[int, list[int]] = {}
+
+    @property
+    def idle(self) -> bool:
+        return not (self._waiting or self._running)
+
+    def add(self, sequence: Generation) -> None:
+        self._waiting[sequence.order.id] = sequence
+
+    def remove(self, sequence_id: int) -> None:
+        self._waiting.pop(sequence_id, None)
+        if sequence := self._running.pop(sequence_id, None):
+            self._free[sequence.copy] += self._held.pop(sequence_id)
+
+    def to_prefill(self) -> list[Generation]:
+        """In each copy, the oldest sequence that has not yet read its prompt."""
+        self._admit()
+        prefilling = [sequence for sequence in self._running.values() if sequence.prefilling]
+        return list({sequence.copy: sequence for sequence in reversed(prefilling)}.values())
+
+    def to_decode(self) -> list[Generation]:
+        return [sequence for sequence in self._running.values() if not sequence.prefilling]
+
+    def _admit(self) -> None:
+        """Strictly in order, or a search that needs several slots might never get them."""
+        while self._waiting:
+            sequence = next(iter(self._waiting.values()))
+            order, free = sequence.order, max(self._free, key=len)
+            if len(free) < order.beams:
+                return
+            copy = self._free.index(free)
+            self._held[order.id] = [free.pop() for _ in range(order.beams)]
+            sequence.place(copy, [self._shapes.pages_of(slot) for slot in self._held[order.id]])
+            self._running[order.id] = self._waiting.pop(order.id)

@@ -1,0 +1,61 @@
+"""The few shapes that are ever compiled, and where a position lies in the KV cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+# Positions in a page of the cache. Attention reads whole pages, and beams share them.
+PAGE = 32
+_SHORTEST_CHUNK = 32
+_SHORTEST_CONTEXT = 128
+
+
+class Shape(NamedTuple):
+    """For each copy of the model: rows of new tokens, and the pages that each row looks back on."""
+
+    rows: int
+    tokens: int
+    pages: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shapes:
+    # In each copy of the model.
+    slots: int
+    context: int
+    chunk: int
+    copies: int = 1
+
+    @property
+    def spare_page(self) -> int:
+        """The cache's last page, which padding is written to."""
+        return self.slots * pages_for(self.context)
+
+    def pages_of(self, slot: int) -> list[int]:
+        count = pages_for(self.context)
+        return list(range(slot * count, (slot + 1) * count))
+
+    @cached_property
+    def buckets(self) -> list[Shape]:
+        """Decoding takes one token from many rows, and prefill many tokens from one."""
+        contexts = _ladder(pages_for(_SHORTEST_CONTEXT), pages_for(self.context), 2)
+        decoding = [(rows, 1) for rows in _ladder(1, self.slots, 4)]
+        chunks = _ladder(_SHORTEST_CHUNK, min(self.chunk, self.context), 2)
+        batches = dict.fromkeys(decoding + [(1, tokens) for tokens in chunks])
+        return [Shape(*batch, pages) for batch in batches for pages in contexts]
+
+    def fitting(self, rows: int, tokens: int, positions: int) -> Shape:
+        pages = pages_for(positions)
+        return next(
+            shape
+            for shape in self.buckets
+            if shape.rows >= rows and shape.tokens >= tokens and shape.pages >= pages
+        )
+
+
+def pages_for(positions: int) -> int:
+    return -(-positions // PAGE)
+
+
+def _ladder(size: int, top: int, factor: int) -> list[int]:
+    return [top] if size >= top else [size, *_ladder(size * factor, top, factor)]
