@@ -112,8 +112,8 @@ class XrtConfig:
         # XRT starts a server for this job name and no other.
         if not (item.worker or "").startswith("localservice:") or not self.starts_server:
             return False
-        own = self.env.get("XRT_LOCAL_WORKER")
-        return item.worker == own if own else item == self.of(item.variable)[0]
+        own, workers = self.env.get("XRT_LOCAL_WORKER"), self.of(item.variable)
+        return item.worker == own if own and len(workers) > 1 else item == workers[0]
 
 
 def parse_xrt(env: Mapping[str, str]) -> XrtConfig:

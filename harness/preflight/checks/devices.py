@@ -3,8 +3,8 @@
 import stat
 
 from harness.preflight.checks.base import Case, Findings, check, fail_if, listed, ok, skip, warn
-from harness.preflight.checks.versions import matching_pair
-from harness.preflight.releases import dotted, releases
+from harness.preflight.checks.versions import install_pair
+from harness.preflight.releases import dotted
 from harness.preflight.topology import count_chips
 from harness.preflight.xrt import SERVER_MODULE
 from harness.units import plural
@@ -38,7 +38,7 @@ def chips(case: Case) -> Findings:
             f"{facts.build} does not know {generation.name} chips, which need "
             f"{dotted(generation.since)} or later",
             "It finds no TPU, and by itself would take the CPU.",
-            case.install(*matching_pair(max(releases()))),
+            install_pair(case),
         )
     count = plural(count_chips(facts.chips, facts.topology), f"TPU {generation.name} chip")
     each = plural(generation.devices_per_chip, "device")

@@ -105,16 +105,24 @@ def libtpu(case: Case) -> Findings:
         )
     elif not copies:
         yield skip("libtpu is not installed, and this job needs none")
-    elif _meets(copies[0], pin):
-        yield ok(f"{copies[0]} is the one that {build} pins")
     else:
+        yield from _compare(case, build, pin, copies)
+
+
+def _compare(case: Case, build: Build, pin: Requirement, copies: list[Package]) -> Findings:
+    # In one folder the last install overwrote the others, and the records do not say which it was.
+    candidates = [copy for copy in copies if copy.folder == copies[0].folder]
+    for copy in candidates:
+        if _meets(copy, pin):
+            yield ok(f"{copy} is the one that {build} pins")
+            continue
         askers = [
             f"{package} asks for {wanted}"
             for package in case.facts.installed.active.values()
             for wanted in set(_asks_for_libtpu(case, package))
-            if package.name != "torch-xla" and _meets(copies[0], wanted)
+            if package.name != "torch-xla" and _meets(copy, wanted)
         ]
-        found = f"{copies[0]} would load, but {build} pins {pin}"
+        found = f"{copy} {'may' if len(candidates) > 1 else 'would'} load, but {build} pins {pin}"
         yield warn("; ".join([found, *askers]), _MISMATCH, _reinstall(case, pin))
 
 

@@ -1,6 +1,5 @@
 """The system's libraries that torch_xla's extension is linked to."""
 
-import re
 from pathlib import Path
 
 from packaging.version import Version
@@ -14,16 +13,7 @@ from harness.preflight.checks.base import (
     ok,
     skip,
 )
-from harness.preflight.checks.versions import NO_TORCH_XLA, matching_pair
-from harness.preflight.releases import releases
-
-
-def _newest_within(field: str, have: Version) -> tuple[int, int] | None:
-    """The newest release whose need of glibc or glibcxx is met."""
-    needs = {series: getattr(row, field) for series, row in releases().items()}
-    return max(
-        (series for series, need in needs.items() if need and Version(need) <= have), default=None
-    )
+from harness.preflight.checks.versions import NO_TORCH_XLA, install_pair
 
 
 @check("versions.glibc")
@@ -35,17 +25,15 @@ def glibc(case: Case) -> Findings:
         yield NO_TORCH_XLA
     elif not build.release.glibc:
         yield skip(f"the glibc that {build} needs is not known")
-    elif not have or not (number := re.match(r"\d+\.\d+", have)):
+    elif not have:
         yield skip("the interpreter reports no glibc version")
-    elif Version(number[0]) < Version(build.release.glibc):
-        older = _newest_within("glibc", Version(number[0]))
+    elif Version(have) < Version(build.release.glibc):
         yield fail_if(
             case.on_xla,
             f"glibc is {have}, and {build} needs {build.release.glibc}",
             f'pip installs the wheel anyway, and the import fails with "version `GLIBC_'
             f"{build.release.glibc}' not found\".",
-            "Use Ubuntu 22.04, Debian 12 or later"
-            + (f", or {case.install(*matching_pair(older))}" if older else ""),
+            f"{install_pair(case)}. Ubuntu 22.04 and Debian 12 are new enough for every release",
         )
     else:
         yield ok(f"glibc {have}; {build} needs {build.release.glibc}")

@@ -16,16 +16,39 @@ from harness.preflight.checks.base import (
     skip,
     warn,
 )
-from harness.preflight.releases import Build, dotted, is_nightly, releases, series_of
+from harness.preflight.releases import Build, Series, dotted, is_nightly, releases, series_of
 
 NO_TORCH_XLA = skip("no torch_xla release to compare with")
 # Up to here the default wheels use the old C++ string ABI, and `cxx11` builds the new one.
 _LAST_WITH_TWO_ABIS = (2, 6)
 _OLDEST_FOR_RUNS = (2, 8)
+_OLDEST_ON_INDEX = (2, 1)
 
 
-def matching_pair(series: tuple[int, int]) -> tuple[str, str]:
+def matching_pair(series: Series) -> tuple[str, str]:
     return f"torch=={dotted(series)}.*", f"torch-xla=={dotted(series)}.*"
+
+
+def _installable(case: Case) -> list[Series]:
+    """Releases on the package index that have a wheel for this Python and load on this glibc."""
+    python = Version(dotted(series_of(case.facts.python.version)))
+    glibc = case.facts.python.glibc
+    return [
+        series
+        for series, row in releases().items()
+        if series >= _OLDEST_ON_INDEX
+        and Version(row.python[0]) <= python <= Version(row.python[1])
+        and not (glibc and row.glibc and Version(glibc) < Version(row.glibc))
+    ]
+
+
+def install_pair(case: Case, preferred: Series | None = None) -> str:
+    """How to get a torch and torch_xla that work here: the preferred release, else the newest."""
+    options = _installable(case)
+    if not options:
+        newest = releases()[max(releases())]
+        return f"Install them with Python {newest.python[0]}, on glibc {newest.glibc} or later"
+    return case.install(*matching_pair(preferred if preferred in options else max(options)))
 
 
 @check("versions.torch")
@@ -38,11 +61,10 @@ def torch(case: Case) -> Findings:
         case.facts.build,
     )
     if not torch:
-        fix = case.install(*matching_pair(build.series if build else max(releases())))
+        fix = case.install(matching_pair(build.series)[0]) if build else install_pair(case)
         yield fail("torch is not installed", "Nothing can run without it.", fix)
     elif not xla and case.on_xla:
-        series = series_of(torch.parsed) if torch.parsed else None
-        fix = case.install(*matching_pair(series if series in releases() else max(releases())))
+        fix = install_pair(case, series_of(torch.parsed) if torch.parsed else None)
         yield fail(
             f"torch_xla is not installed beside {torch}",
             "The XLA backend needs it.",
@@ -54,7 +76,7 @@ def torch(case: Case) -> Findings:
         yield warn(
             f"cannot tell the releases of {torch} and torch_xla {xla.version}",
             "They work together only if both come from the same release.",
-            case.install(*matching_pair(max(releases()))),
+            install_pair(case),
         )
     else:
         yield from _compare(case, torch.parsed, build)
@@ -64,8 +86,8 @@ def _compare(case: Case, torch: Version, build: Build) -> Findings:
     both = f"torch {torch} and {build}"
     series = build.series
     if series_of(torch) != series:
-        fix = case.install(*matching_pair(series)[: 1 if build.is_listed else 2])
-        if series_of(torch) in releases() and series_of(torch) > (2, 0):
+        fix = case.install(matching_pair(series)[0])
+        if series_of(torch) in _installable(case):
             fix += f", or keep torch: {case.install(matching_pair(series_of(torch))[1])}"
         yield fail_if(
             case.on_xla,
@@ -107,7 +129,7 @@ def release(case: Case) -> Findings:
         yield NO_TORCH_XLA
         return
     known = f"{dotted(min(releases()))} to {dotted(max(releases()))}"
-    newest = case.install(*matching_pair(max(releases())))
+    newest = install_pair(case)
     if not build.is_listed:
         relation = "newer than" if build.series > max(releases()) else "not in"
         yield warn(

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 
+from harness.preflight.facts.network import TIMEOUT_S
+
 DEFAULT_SERVER = "metadata.google.internal"
-TIMEOUT_S = 3.0
+
 _ATTEMPTS = 3
 _PAUSE_S = 0.2
 _LONGEST_ANSWER = 1 << 20

@@ -11,7 +11,8 @@ from typing import Literal
 
 import psutil
 
-TIMEOUT_S = 3.0
+# Long enough for a lost SYN to be sent again.
+TIMEOUT_S = 2.5
 
 
 @dataclass(frozen=True)

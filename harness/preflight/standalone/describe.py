@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ MARK = "harness-describe:"
 def markers() -> "dict[str, str]":
     """The variables of PEP 508 that differ between interpreters on one host."""
     return {
-        "python_version": ".".join(platform.python_version_tuple()[:2]),
+        "python_version": ".".join(platform.python_version().split(".")[:2]),
         "python_full_version": platform.python_version().rstrip("+"),
         "implementation_name": sys.implementation.name,
         "implementation_version": ".".join(map(str, sys.implementation.version[:3])),
@@ -23,9 +24,10 @@ def markers() -> "dict[str, str]":
 
 def glibc() -> "str | None":
     try:
-        return (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
+        number = re.search(r"\d+\.\d+", os.confstr("CS_GNU_LIBC_VERSION") or "")
     except (OSError, ValueError):
         return None
+    return number.group() if number else None
 
 
 def mapped(prefix: str) -> "str | None":
