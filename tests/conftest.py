@@ -19,3 +19,12 @@ def isolated_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session")
+def jobs(tmp_path_factory, isolated_environment):
+    from tests.jobs import Jobs
+
+    shared = Jobs(tmp_path_factory)
+    with shared.resources:
+        yield shared

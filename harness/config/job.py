@@ -73,7 +73,10 @@ class RecipeSpec(Section):
         return []
 
     def prepare(self, config: JobConfig, say: Callable[[str], None]) -> dict[str, Any]:
-        """Work done once per host, such as parsing data. Ranks get the JSON that it returns."""
+        """Work done once per host, such as parsing data. Ranks get the JSON that it returns.
+
+        Here `runtime.device` and `runtime.devices` are what the preflight chose.
+        """
         return {}
 
     def identity(self) -> dict[str, Any]:

@@ -11,12 +11,19 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
 Count = Annotated[int, Field(ge=1)]
 Index = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 # `key=a` means `key=[a]`, and null means none.
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
+# By torch's names, which the short ones become.
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"],
+    BeforeValidator(lambda name: _SHORT_DTYPES.get(str(name), name)),
+]
 
 
 class Section(BaseModel):

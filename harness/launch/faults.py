@@ -22,6 +22,8 @@ class Rank:
     # The step that it has begun, counted from 1.
     step: int | None = None
     done: bool = False
+    # It left by `sys.exit(0)`, which is in order only at the end.
+    exited: bool = False
     # Those that it has been in.
     phases: set[str] = field(default_factory=set)
 
@@ -87,8 +89,9 @@ def process_died(ranks: list[Rank], status: int, dump: str, out_of_memory: bool)
 
 
 def returned_early(rank: Rank) -> Fault:
+    verb = "exited" if rank.exited else "returned"
     message = (
-        f"Rank {rank.number} returned early, {where(rank.phase, rank.step)}, while other ranks "
+        f"Rank {rank.number} {verb} early, {where(rank.phase, rank.step)}, while other ranks "
         "went on. Every rank must take part in every collective."
     )
     return Fault(_about(rank, WorkerError, message))

@@ -58,7 +58,7 @@ class Launcher:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=(theirs.fileno(), lifeline),
-            env={**os.environ, **_device_variables(placement)},
+            env={**os.environ, "PJRT_DEVICE": placement.device.upper()},
             start_new_session=True,
         )
         theirs.close()
@@ -166,9 +166,3 @@ class Launcher:
         if not data:
             self._selector.unregister(pipe)
             pipe.close()
-
-
-def _device_variables(placement: Placement) -> dict[str, str]:
-    if placement.device == "tpu":
-        return {"PJRT_DEVICE": "TPU"}
-    return {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(placement.local_devices)}

@@ -64,7 +64,8 @@ class Setup:
 
     def probe(self) -> None:
         preflight = self.config.preflight
-        if preflight.sysroot or not preflight.probe:
+        passed_over = report.apply_skips([Finding(i, "ok", "") for i in _PROBE_IDS], preflight.skip)
+        if preflight.sysroot or not preflight.probe or all(f.status == "skip" for f in passed_over):
             self._skip_probe("preflight.sysroot is set" if preflight.sysroot else "not asked for")
             return
         from harness.launch.probe import await_import, probe_devices

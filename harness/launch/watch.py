@@ -60,8 +60,10 @@ class Watch:
         for event in self._launcher.poll():
             self._handle(event)
         self._memory.sample()
+        if not self._faults or (self.fault and self.fault.blame == Blame.ECHO):
+            self._check_early_returns()
         if not self._faults:
-            self._check_ranks()
+            self._check_deadlines()
         if fault := self.fault:
             waited = time.monotonic() - self._first_fault_at
             return fault.blame == Blame.ECHO and waited < _ECHO_WAIT_S and self._launcher.busy
@@ -100,6 +102,8 @@ class Watch:
             case "done":
                 self.ranks[event["rank"]].done = True
                 self._launcher.logs.record(event["rank"], f"{time.strftime('%X')} done")
+            case "exited":
+                self.ranks[event["rank"]].exited = True
             case "note":
                 self._launcher.logs.record(event["rank"], event["text"])
             case "failure":
@@ -131,18 +135,21 @@ class Watch:
         out_of_memory = status == -signal.SIGKILL and self._memory.ran_out()
         self._add(faults.process_died(ranks, status, dump, out_of_memory))
 
-    def _check_ranks(self) -> None:
+    def _check_early_returns(self) -> None:
+        """A script's ranks may do unequal work, as long as none is left waiting for another."""
+        furthest = max((rank.step or 0 for rank in self.ranks.values()), default=0)
+        for rank in self.ranks.values():
+            behind = (rank.step or 0) < furthest and (self._job.ranks_in_step or rank.exited)
+            if rank.done and (behind or self._faults):
+                self._add(faults.returned_early(rank))
+
+    def _check_deadlines(self) -> None:
         now = time.monotonic()
         running = [rank for rank in self.ranks.values() if not rank.done]
         for rank in running:
             if now - rank.heard > self._limit(rank.phase).seconds:
                 self._report_hang(self._limit(rank.phase))
                 return
-        if self._job.ranks_in_step:
-            furthest = max((rank.step or 0 for rank in running), default=0)
-            for rank in self.ranks.values():
-                if rank.done and (rank.step or 0) < furthest:
-                    self._add(faults.returned_early(rank))
         if not running and now - self._last_heard > self._limit("startup").seconds:
             what = "ended, but their processes did not" if self.ranks else "did not start"
             message = f"The ranks {what} within {self._limit('startup')}."

@@ -51,7 +51,7 @@ def spawn(ranks: Ranks) -> None:
     def main(local_rank: int) -> None:
         ranks.prepare_process()
         rank = placement.host_index * placement.local_devices + local_rank
-        ranks.run_rank(rank, local_rank, lambda: connect(rank))
+        ranks.run_rank(rank, local_rank, lambda: connect(rank), ranks.main)
 
     ranks.report_deaths()
     fork = multiprocessing.get_context("fork")

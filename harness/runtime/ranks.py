@@ -28,6 +28,7 @@ class Ranks:
         self.order = order
         self.job = Job.from_json(order["job"])
         self._preempted = threading.Event()
+        self._reports_deaths = False
 
     def reporter(self, rank: int | None = None) -> Reporter:
         return Reporter(Channel.connect(self.order["address"]), rank)
@@ -37,6 +38,9 @@ class Ranks:
 
         A process pool says only that it is broken. SIGCHLD tells which worker ended, and how.
         """
+        if self._reports_deaths:  # a script may spawn more than once
+            return
+        self._reports_deaths = True
         reporter = self.reporter()
 
         def report() -> None:
@@ -67,7 +71,7 @@ class Ranks:
         rank: int,
         local_rank: int,
         connect: Callable[[], Runtime],
-        main: Callable[[Worker], None] | None = None,
+        main: Callable[[Worker], None],
     ) -> None:
         reporter = self.reporter(rank)
         reporter.send("hello", pid=os.getpid(), thread=threading.get_ident())
@@ -76,15 +80,15 @@ class Ranks:
             reporter.at("startup")
             runtime = connect()
             self._check_devices(runtime)
-            main = main or resolve_name(self._main_name())
             main(Worker(self.job, runtime, reporter, local_rank == 0, self._preempted))
         except BaseException as error:
             fail(reporter, error)
         reporter.send("done")
 
-    def _main_name(self) -> str:
+    def main(self, worker: Worker) -> None:
         recipe = self.job.config.recipe
-        return recipe.main if recipe and not self.job.probe else "harness.runtime.probe:main"
+        name = recipe.main if recipe and not self.job.probe else "harness.runtime.probe:main"
+        resolve_name(name)(worker)
 
     def _check_devices(self, runtime: Runtime) -> None:
         placement = self.job.placement

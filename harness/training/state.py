@@ -9,7 +9,7 @@ from torch import Tensor
 from harness.runtime.protocol import Runtime, Step, Tensors
 from harness.training.task import InitialState, Rows
 
-PIECE_BYTES = 32 << 20
+PIECE_BYTES = 16 << 20
 
 
 class DeviceState:

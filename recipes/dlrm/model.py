@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from harness.runtime.protocol import Tensors
+from recipes.dlrm.interaction import pairwise
 from recipes.dlrm.spec import Model
 
 TABLE = "table"
@@ -20,7 +21,7 @@ def logits(model: Model, weights: Tensors, dense: Tensor, pooled_BTD: Tensor) ->
     if model.interaction == "cat":
         joined = vectors_BFD.flatten(1)
     else:
-        joined = torch.cat([bottom_BD, _pairwise(vectors_BFD, model.self_interaction)], dim=1)
+        joined = torch.cat([bottom_BD, pairwise(vectors_BFD, model.self_interaction)], dim=1)
     return _mlp(weights, "top", len(model.top), joined).squeeze(1)
 
 
@@ -36,10 +37,3 @@ def _mlp(weights: Tensors, name: str, layers: int, values: Tensor) -> Tensor:
         values = values.relu() if layer else values
         values = values @ weights[f"{name}.{layer}.weight"] + weights[f"{name}.{layer}.bias"]
     return values
-
-
-def _pairwise(vectors_BFD: Tensor, diagonal: bool) -> Tensor:
-    """Products from below the diagonal, row by row: (1,0), (2,0), (2,1) and so on."""
-    products_BFF = vectors_BFD @ vectors_BFD.transpose(1, 2)
-    rows = range(0 if diagonal else 1, vectors_BFD.shape[1])
-    return torch.cat([products_BFF[:, row, : row + diagonal] for row in rows], dim=1)

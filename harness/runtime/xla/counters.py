@@ -8,6 +8,10 @@ def compiles() -> int:
     return samples[0] if samples else 0
 
 
+def compiles_begun() -> int:
+    return metrics.counter_value("UncachedCompile") or 0
+
+
 def graphs() -> int:
     """Lazy graphs that were sent to the device, whether or not they had to be compiled."""
     return sum(metrics.counter_value(name) or 0 for name in ("CachedCompile", "UncachedCompile"))

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
+from harness.runtime.protocol import PeerLost
+
 
 class Turns:
     """Tracing for replay sets process-wide flags, and TPU v2 and v3 have two ranks a process."""
@@ -16,6 +18,9 @@ class Turns:
 
     def join(self) -> None:
         """Called once by each rank's thread."""
+
+    def leave(self) -> None:
+        """Called by a rank that has returned."""
 
     def meet(self) -> None:
         """Called before a graph that may hold a collective is run."""
@@ -38,7 +43,11 @@ class CpuLockstep(Turns):
 
     def __init__(self, devices: int) -> None:
         super().__init__()
-        self._barrier = threading.Barrier(devices)
+        self._devices = devices
+        # Not a `Barrier`: aborting one also fails the threads that it has just let through.
+        self._changed = threading.Condition()
+        self._arrivals = 0
+        self._one_left = False
         # A collective blocks a pool thread until all devices have come, so the pool must be
         # larger than their number, and a launch must not wait in a queue behind one.
         os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"
@@ -49,5 +58,17 @@ class CpuLockstep(Turns):
         # Autograd's own thread may still hold tensors at the sync, which changes the graph.
         torch.autograd.set_multithreading_enabled(False)
 
+    def leave(self) -> None:
+        with self._changed:
+            self._one_left = True
+            self._changed.notify_all()
+
     def meet(self) -> None:
-        self._barrier.wait()
+        with self._changed:
+            self._arrivals += 1
+            everyone = -(-self._arrivals // self._devices) * self._devices
+            if self._arrivals == everyone:
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: self._arrivals >= everyone or self._one_left)
+            if self._arrivals < everyone:
+                raise PeerLost("another rank has returned")

@@ -23,17 +23,21 @@ _xmp_spawn = xmp.spawn
 
 
 def spawn(ranks: Ranks) -> None:
-    recipe = ranks.job.config.recipe
+    recipe, placement = ranks.job.config.recipe, ranks.job.placement
+    if placement.device == "cpu":
+        os.environ["CPU_NUM_DEVICES"] = str(placement.devices)
     if recipe and recipe.launch and not ranks.job.probe:
         resolve_name(recipe.launch)(ranks)
     else:
         spawn_workers(WorkerProcess(ranks))
 
 
-def spawn_workers(process: "WorkerProcess", start_method: str = "fork") -> None:
+def spawn_workers(
+    process: "WorkerProcess", start_method: str = "fork", in_this_process: bool = False
+) -> None:
     job = process.ranks.job
     spmd = job.config.runtime.mode == "spmd"
-    in_this_process = spmd or (job.placement.device == "tpu" and job.placement.devices == 1)
+    in_this_process |= spmd or (job.placement.device == "tpu" and job.placement.devices == 1)
     if in_this_process:
         process.prepare()
     else:
@@ -70,9 +74,10 @@ class WorkerProcess:
         spmd = self.ranks.job.config.runtime.mode == "spmd"
         rank, local_rank = (xr.process_index(), 0) if spmd else (index, xr.local_ordinal())
         self.ranks.run_rank(rank, local_rank, lambda: self._connect(rank, local_rank), self.main)
+        self.turns.leave()
 
-    # Runs on each rank in place of the recipe's `main`, if set.
-    main: Callable[[Worker], None] | None = None
+    def main(self, worker: Worker) -> None:
+        self.ranks.main(worker)
 
     def _connect(self, rank: int, local_rank: int) -> XlaRuntime:
         def warn(text: str) -> None:

@@ -1,0 +1,107 @@
+"""A recipe in which one rank misbehaves at a chosen step."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from itertools import count
+from pathlib import Path
+
+from harness.config.job import RecipeSpec
+
+RECIPE = [
+    "+recipe._target_=tests.launch.faulty.FaultySpec",
+    "+recipe.name=faulty",
+    "train.steps=12",
+]
+
+
+def faulty(fault, rank=0, step=5):
+    return [*RECIPE, f"+recipe.fault={fault}", f"+recipe.rank={rank}", f"+recipe.step={step}"]
+
+
+class FaultySpec(RecipeSpec):
+    fault: str
+    rank: int
+    step: int
+
+    main = "tests.launch.faulty:main"
+
+
+class _Return(Exception):
+    pass
+
+
+def stuck_in_a_loader():
+    time.sleep(600)
+
+
+def misbehave(fault, output):
+    once = Path(output, "crashed")
+    match fault:
+        case "raise":
+            raise ValueError("a planted fault")
+        case "sys_exit":
+            sys.exit(0)
+        case "os_exit":
+            os._exit(0)
+        case "return":
+            raise _Return
+        case "segfault":
+            ctypes.string_at(0)
+        case "hang":
+            stuck_in_a_loader()
+        case "out_of_memory":
+            raise RuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+        case "daemon":
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+        case "print":
+            print("token", os.environ["HF_TOKEN"], "at redis://:hunter2hunter2@127.0.0.1")
+        case "kill_once" if not once.exists():
+            once.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        case _ if fault.startswith("SIG"):
+            os.kill(os.getpid(), signal.Signals[fault])
+
+
+def main(worker):
+    import torch
+
+    from harness.training.loop import train
+    from harness.training.task import Task
+
+    spec, runtime = worker.config.recipe, worker.runtime
+
+    class Counting(Task):
+        """The loss of step n is n."""
+
+        steps_per_epoch = 1000
+
+        def initial_state(self):
+            return {"count": torch.zeros(1)}
+
+        def batches(self, start):
+            for step in count(start + 1):
+                mine = runtime.rank == spec.rank
+                # A batch is fetched during the step before its own.
+                if mine and step == spec.step + 1:
+                    misbehave(spec.fault, worker.config.output)
+                width = 2 if spec.fault == "reshape" and step >= spec.step else 1
+                value = float("nan") if spec.fault == "nan" and mine and step == spec.step else 0.0
+                time.sleep(0.02 if spec.fault == "slow" else 0)
+                yield {"x": torch.full((len(runtime.blocks), width), value)}
+
+        def step(self, state, batch, lr):
+            count = state["count"].add_(1)
+            if spec.fault == "item":
+                return (count * 0 + count.item()).sum() / runtime.parts
+            if spec.fault == "random":
+                return torch.rand(1, device=runtime.device).sum()
+            return count.sum() / runtime.parts + batch["x"].sum()
+
+    try:
+        train(Counting(worker))
+    except _Return:
+        return
