@@ -20,3 +20,4 @@ recipe:
   slots: 16              # sequences in the batch, over all copies
   context: null          # the most tokens of a sequence, prompt included. Default: the model's
   prefill_chunk: 128     # prompt tokens in one step
+  plan_for: null         # for doctor: plan the memory for a slice such as v3-8, not for this host

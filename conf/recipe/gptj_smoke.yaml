@@ -16,3 +16,4 @@ recipe:
 
 serve:
   port: 0
+  self_check: true

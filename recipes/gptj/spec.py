@@ -1,22 +1,27 @@
 """The keys and needs of the language model server."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import field_validator
 
-from harness.config.job import JobConfig, RecipeSpec
-from harness.config.schema import Count, Text
+from harness.config.job import JobConfig, Needs, RecipeSpec
+from harness.config.schema import Count, Dtype, RuntimeConfig, Text
+from harness.errors import ConfigError
+from harness.paths import cache_folder
+from harness.placement import Placement
+from harness.preflight.findings import Finding
+from harness.serving.checks import check_serve
+from recipes.gptj.architecture import Architecture
+from recipes.gptj.plan.checks import survey_findings, survey_needs
+from recipes.gptj.plan.files import check_folder
+from recipes.gptj.plan.memory import Settings
+from recipes.gptj.plan.slices import place_on
 from recipes.gptj.weights.config import read_architecture
-
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-
-# By torch's names, which the short ones become.
-Dtype = Annotated[
-    Literal["float32", "bfloat16", "float16"],
-    BeforeValidator(lambda name: _SHORT_DTYPES.get(str(name), name)),
-]
+from recipes.gptj.weights.source import find_model
+from recipes.gptj.weights.tiny import write_tiny
 
 
 class GptjSpec(RecipeSpec):
@@ -33,10 +38,44 @@ class GptjSpec(RecipeSpec):
     slots: Count
     context: Count | None
     prefill_chunk: Count
+    plan_for: Text | None
 
     main = "recipes.gptj.recipe:main"
     supervise = "harness.serving.service:serve"
     trains = False
+
+    @field_validator("plan_for")
+    @classmethod
+    def _is_a_slice(cls, name: str | None) -> str | None:
+        if name:
+            place_on(name)
+        return name
+
+    @property
+    def offload_path(self) -> Path:
+        folder = self.offload_folder or cache_folder() / "offload"
+        return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (never raises)
+
+    def settings(self, model: Architecture, placement: Placement) -> Settings:
+        devices, context = placement.devices, self.context or model.context
+        return Settings(
+            devices=devices,
+            tensor_parallel=self.tensor_parallel or model.splits(devices)[-1],
+            dtype=self.dtype or ("bfloat16" if placement.device == "tpu" else "float32"),
+            quantize=self.quantize,
+            offload=self.offload,
+            slots=self.slots,
+            context=context,
+            prefill_chunk=min(self.prefill_chunk, context),
+        )
+
+    def needs(self, config: JobConfig, placement: Placement) -> Needs:
+        return survey_needs(self, config, placement)
+
+    def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
+        if config.runtime.backend == "xla" and config.runtime.mode != "spmd":
+            raise ConfigError(f"{self.name} always runs in spmd mode. Leave runtime.mode out.")
+        return [*check_serve(config), *survey_findings(self, config, placement)]
 
     def prepare(self, config: JobConfig, say: Callable[[str], None]) -> dict[str, Any]:
         """Fetch the model, and resolve every default.
@@ -51,26 +90,32 @@ class GptjSpec(RecipeSpec):
         context, prefill_chunk    in tokens; the chunk is at most the context
         offload_folder   where `offload=disk` may write; it need not exist yet
         """
-        from harness.paths import cache_folder
-        from recipes.gptj.weights.tiny import write_tiny
-
-        folder = Path(self.model or Path(config.output, "model"))
-        if self.model is None:
-            write_tiny(folder, config.seed)
-        model, devices = read_architecture(folder), config.runtime.devices or 1
-        split = self.tensor_parallel or model.splits(devices)[-1]
-        copies, context = devices // split, self.context or model.context
+        if self.plan_for:
+            raise ConfigError("recipe.plan_for is for `doctor`. Leave it out to serve.")
+        if self.model:
+            folder = find_model(self.model, self.revision).download(say)
+        else:
+            write_tiny(folder := Path(config.output, "model").absolute(), config.seed)
+        model = read_architecture(folder)
+        # The preflight could not see the headers of files that have only now arrived.
+        check_folder(folder, model)
+        settings = self.settings(model, _placement(config.runtime))
         return {
-            "folder": str(folder.absolute()),
+            "folder": str(folder),
             "name": self.model or "tiny-gptj",
-            "context": context,
+            "context": settings.context,
             "vocabulary": model.vocabulary,
             "eos_ids": list(model.eos_ids),
             "bos_id": model.bos_id,
-            "dtype": self.dtype or ("bfloat16" if config.runtime.device == "tpu" else "float32"),
-            "tensor_parallel": split,
-            "copies": copies,
-            "slots": -(-self.slots // copies) * copies,
-            "prefill_chunk": min(self.prefill_chunk, context),
-            "offload_folder": self.offload_folder or str(cache_folder() / "offload"),
+            "dtype": settings.dtype,
+            "tensor_parallel": settings.tensor_parallel,
+            "copies": settings.copies,
+            "slots": settings.shapes.slots * settings.copies,
+            "prefill_chunk": settings.prefill_chunk,
+            "offload_folder": str(self.offload_path),
         }
+
+
+def _placement(runtime: RuntimeConfig) -> Placement:
+    device: Literal["tpu", "cpu"] = "tpu" if runtime.device == "tpu" else "cpu"
+    return Placement(device=device, reason="", devices=runtime.devices or 1, processes=1)
