@@ -46,7 +46,6 @@ OTHER_CHECKS = {
     "resources.shared_storage": "On a pod, all hosts see the same checkpoint folder.",
     "recipe.data": "The recipe's data is there, and has the expected form.",
     "recipe.entry": "The script of `recipe.entry` exists and defines its function.",
-    "recipe.resume": "The checkpoint of `train.resume` exists and fits the recipe.",
     "recipe.batch_norm": "ResNet50: batch norm sees more than one value on each device.",
     "recipe.rate": "ResNet50: the learning rate is not far too high for the batch.",
     "probe.import": "torch and torch_xla import, in a child process and under a deadline.",
