@@ -21,7 +21,7 @@ def check_serve(config: JobConfig) -> list[Finding]:
     try:
         with listen(serve) as listener:
             address = listener.getsockname()[0]
-    except (OSError, UnicodeError) as error:
+    except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
         return [unusable_port(serve, error), _queue(serve)]
     free = Finding("services.port", "ok", f"{Endpoint(serve.host, serve.port)} is free")
     return [free, _exposure(serve, address), _queue(serve)]
@@ -33,12 +33,7 @@ def listen(serve: ServeConfig) -> socket.socket:
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(
-            (
-                socket.gethostbyname(serve.host) if family == socket.AF_INET else serve.host,
-                serve.port,
-            )
-        )
+        listener.bind((serve.host, serve.port))
         listener.listen(socket.SOMAXCONN)
     except BaseException:
         listener.close()
@@ -91,7 +86,7 @@ def _queue(serve: ServeConfig) -> Finding:
     if answer.state == "refused":
         fix = (
             f"Start Redis there: `redis-server --port {service.endpoint.port}` (Debian and Ubuntu: "
-            "`sudo apt-get install redis-server`). A single server needs none: leave serve.queue out"
+            "`sudo apt-get install redis-server`). For one server, leave serve.queue out"
         )
     why = "serve.queue shares the work through it."
     return Finding("services.queue", "fail", f"{service} {answer}", why, fix)

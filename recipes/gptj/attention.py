@@ -44,7 +44,7 @@ def attend_with_cache(
     # A slot's last user may have left NaNs behind, which a weight of 0 would not cancel.
     seen = torch.where(visible[:, -1, :, None, None], history(values), 0)
     if tokens == 1:
-        # Products and sums fuse with the lookup, where a matmul would copy the history first.
+        # A matmul would transpose the history first, which takes twice as long for one token.
         scores = (query * history(keys)).sum(-1)
         shares = torch.where(visible[:, 0, :, None], scores, -torch.inf).softmax(1)
         mixed = (shares[..., None] * seen).sum(1)

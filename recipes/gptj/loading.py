@@ -27,7 +27,7 @@ class Loader:
         self, weights: Weights, dtype: torch.dtype, shards: int = 1, int8: bool = False
     ) -> None:
         self.model = weights.architecture
-        self.dtype = dtype
+        self._dtype = dtype
         self._weights = weights
         self._shards = shards
         self._int8 = int8
@@ -36,7 +36,7 @@ class Loader:
     def outer(self) -> Iterator[Cut]:
         """The embedding and the head are never quantised: their errors would reach every logit."""
         for name in self.model.outer_shapes():
-            yield self._cut(name, self._weights.view(name), self._axes.get(name), self.dtype)
+            yield self._cut(name, self._weights.view(name), self._axes.get(name), self._dtype)
 
     def layer(self, number: int) -> Iterator[Cut]:
         for name in self.model.layer_shapes():
@@ -48,7 +48,7 @@ class Loader:
                 scale_name = name.replace(".weight", ".scale")
                 yield self._cut(scale_name, scale, axis if axis == -1 else None, torch.float32)
             else:
-                yield self._cut(name, tensor, axis, self.dtype)
+                yield self._cut(name, tensor, axis, self._dtype)
 
     def _cut(self, name: str, tensor: Tensor, axis: int | None, dtype: torch.dtype) -> Cut:
         """An axis that does not divide, which only the vocabulary can be, is padded with zeros."""

@@ -1,53 +1,75 @@
 """The worker's side of the language model server: load, compile, serve."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer
 
+from harness.runtime.protocol import Runtime
 from harness.runtime.worker import Worker
 from harness.serving.engine.engine import Engine
 from harness.serving.engine.loop import serve
-from harness.serving.engine.shapes import Shapes
 from recipes.gptj.layers import keep_layers
-from recipes.gptj.loading import Cut, Loader
+from recipes.gptj.loading import Cut, Loader, place
+from recipes.gptj.plan.memory import Settings
 from recipes.gptj.reference import greedy_tokens
 from recipes.gptj.runner import ModelRunner
 from recipes.gptj.spec import GptjSpec
 from recipes.gptj.weights.reader import Weights
 
+_RESOLVED = ("tensor_parallel", "dtype", "slots", "context", "prefill_chunk")
+
 
 def main(worker: Worker) -> None:
-    spec, prepared, reporter = worker.config.recipe, worker.job.prepared, worker.reporter
+    spec, prepared, at = worker.config.recipe, worker.job.prepared, worker.reporter.at
     assert isinstance(spec, GptjSpec)
-    weights, grid = Weights(prepared["folder"]), worker.runtime.grid(prepared["tensor_parallel"])
-    make_loader = partial(
-        Loader, weights, getattr(torch, prepared["dtype"]), int8=bool(spec.quantize)
+    weights = Weights(prepared["folder"])
+    settings = Settings(
+        devices=worker.runtime.devices,
+        quantize=spec.quantize,
+        offload=spec.offload,
+        **{key: prepared[key] for key in _RESOLVED},
     )
-    loader, count = make_loader(grid.shards), weights.architecture.layers
+    folder = Path(prepared["offload_folder"])
+    runner = load_runner(worker.runtime, weights, settings, folder, lambda: at("startup"))
+    at("compile")
+    runner.warm_up(lambda: at("compile"))
+    vocabulary = _ids_with_text(weights)
+    reference = partial(greedy_tokens, _loader(weights, settings, shards=1), vocabulary)
+    serve(worker, Engine(runner, vocabulary), reference)
+
+
+def load_runner(
+    runtime: Runtime,
+    weights: Weights,
+    settings: Settings,
+    offload_folder: Path,
+    beat: Callable[[], None] = lambda: None,
+) -> ModelRunner:
+    """`beat` is called for each layer, so that a slow disk is not taken for a hang."""
+    grid, count = runtime.grid(settings.tensor_parallel), weights.architecture.layers
+    loader = _loader(weights, settings, grid.shards)
 
     def read_layers() -> Iterator[Iterator[Cut]]:
         for number in range(count):
-            reporter.at("startup")
+            beat()
             yield loader.layer(number)
 
-    shapes = Shapes(
-        slots=prepared["slots"] // grid.copies,
-        context=prepared["context"],
-        chunk=prepared["prefill_chunk"],
-        copies=grid.copies,
-    )
-    layers = keep_layers(grid, read_layers(), count, spec.offload, Path(prepared["offload_folder"]))
-    runner = ModelRunner(grid, shapes, loader, layers)
-    reporter.at("compile")
-    runner.warm_up(lambda: reporter.at("compile"))
-    vocabulary = _ids_with_text(weights)
-    serve(worker, Engine(runner, vocabulary), partial(greedy_tokens, make_loader(), vocabulary))
+    # The largest tensors go first, while there is most room for their copies on the way.
+    outer = place(grid, loader.outer())
+    layers = keep_layers(grid, read_layers(), count, settings.offload, offload_folder)
+    shapes = replace(settings.shapes, copies=grid.copies)
+    return ModelRunner(grid, shapes, weights.architecture, outer, layers)
+
+
+def _loader(weights: Weights, settings: Settings, shards: int) -> Loader:
+    return Loader(weights, getattr(torch, settings.dtype), shards, settings.quantize == "int8")
 
 
 def _ids_with_text(weights: Weights) -> int:
-    """Models pad their embedding past the tokenizer's last id, and those rows must not be chosen."""
+    """Models pad their embedding past the tokenizer's last id. Those rows are never chosen."""
     known = Tokenizer.from_file(str(weights.folder / "tokenizer.json")).get_vocab().values()
     return min(weights.architecture.vocabulary, 1 + max([*known, *weights.architecture.eos_ids]))

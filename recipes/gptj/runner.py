@@ -15,8 +15,8 @@ from harness.runtime.protocol import Tensors
 from harness.serving.engine.runner import Logits, Row
 from harness.serving.engine.shapes import PAGE, Shape, Shapes
 from recipes.gptj import model
+from recipes.gptj.architecture import Architecture
 from recipes.gptj.attention import attend_with_cache
-from recipes.gptj.loading import Loader, place
 
 # Activations inside attention, and the cache: rows by copy and heads by shard.
 _BY_HEAD: Layout = (COPIES, SHARDS)
@@ -33,20 +33,25 @@ _HIDDEN: dict[str, Layout] = {"hidden": (COPIES, None)}
 
 class ModelRunner:
     def __init__(
-        self, grid: Grid, shapes: Shapes, loader: Loader, layers: Iterable[Tensors]
+        self,
+        grid: Grid,
+        shapes: Shapes,
+        architecture: Architecture,
+        outer: Tensors,
+        layers: Iterable[Tensors],
     ) -> None:
         self.shapes = shapes
         self.layers = layers
-        self.outer = place(grid, loader.outer())
-        self._grid = grid
-        self._model = loader.model
-        size = (shapes.spare_page + 1) * PAGE, self._model.width // grid.shards
-        empty = torch.zeros(size, dtype=loader.dtype)
+        self.outer = outer
+        self.grid = grid
+        self.architecture = architecture
+        size = (shapes.spare_page + 1) * PAGE, self.architecture.width // grid.shards
+        empty = torch.zeros(size, dtype=outer["embedding"].dtype)
         self.caches = [
             {name: grid.put([empty], layout) for name, layout in _CACHE.items()}
-            for _ in range(self._model.layers)
+            for _ in range(self.architecture.layers)
         ]
-        angles = model.rotary_angles(self._model, torch.arange(shapes.context))
+        angles = model.rotary_angles(self.architecture, torch.arange(shapes.context))
         turns = torch.stack([angles.cos(), angles.sin()], dim=1)
         self._start = {
             "embedding": self.outer["embedding"],
@@ -79,8 +84,8 @@ class ModelRunner:
         hidden = self._forward(shape, placed, self.layers)
         wanted = max(row.wanted for row in rows)
         if not wanted:
-            self._grid.wait()
-            return [np.empty((0, self._model.vocabulary), np.float32) for _ in rows]
+            self.grid.wait()
+            return [np.empty((0, self.architecture.vocabulary), np.float32) for _ in rows]
         if wanted == 1 and shape.tokens > 1:
             lasts = {row.copy: len(row.tokens) - 1 for row in rows}
             logits = self._logits(hidden, [lasts.get(c, 0) for c in range(self.shapes.copies)])
@@ -123,14 +128,14 @@ class ModelRunner:
         inputs = {"hidden": hidden}
         if picks:
             inputs["picks"] = self._put(np.array(picks)[:, None])
-        logits = self._grid.fetch(self._head(self.outer, inputs)["logits"]).numpy()
+        logits = self.grid.fetch(self._head(self.outer, inputs)["logits"]).numpy()
         return logits.reshape(self.shapes.copies, -1, logits.shape[-1])[
-            ..., : self._model.vocabulary
+            ..., : self.architecture.vocabulary
         ]
 
     def _put(self, by_copy: np.ndarray) -> Tensor:
         layout = (COPIES,) + (None,) * (by_copy.ndim - 2)
-        return self._grid.put(list(torch.from_numpy(by_copy)), layout)
+        return self.grid.put(list(torch.from_numpy(by_copy)), layout)
 
     def _embed_step(self, state: Tensors, inputs: Tensors) -> Tensors:
         tokens, positions, cells = inputs["tokens"].unbind(-1)
@@ -146,30 +151,30 @@ class ModelRunner:
         def attend(*projections: Tensor) -> Tensor:
             by_head = [(t, _BY_HEAD) for t in (*projections, state["keys"], state["values"])]
             context = [(inputs[name], layout) for name, layout in _CONTEXT.items()]
-            mixed, *caches = self._grid.on_each_device(
+            mixed, *caches = self.grid.on_each_device(
                 attend_with_cache, by_head + context, [_BY_HEAD] * 3
             )
             _update_cache(state, caches)
             return mixed
 
-        return {"hidden": model.block(self._model, state, inputs["hidden"], attend)}
+        return {"hidden": model.block(self.architecture, state, inputs["hidden"], attend)}
 
     def _head_step(self, state: Tensors, inputs: Tensors) -> Tensors:
         hidden = inputs["hidden"]
         if "picks" in inputs:
-            (hidden,) = self._grid.on_each_device(
+            (hidden,) = self.grid.on_each_device(
                 lambda own, pick: [own.index_select(0, pick)],
                 [(hidden, _HIDDEN["hidden"]), (inputs["picks"], (COPIES,))],
                 [_HIDDEN["hidden"]],
             )
-        return {"logits": model.head(self._model, state, hidden)}
+        return {"logits": model.head(self.architecture, state, hidden)}
 
     def _fork_step(self, state: Tensors, inputs: Tensors) -> Tensors:
         def fork(cells: Tensor, *caches: Tensor) -> list[Tensor]:
             return [c.index_copy_(0, cells[1], c.index_select(0, cells[0])) for c in caches]
 
         arguments = [(inputs["cells"], (COPIES, None)), *((state[n], _BY_HEAD) for n in _CACHE)]
-        _update_cache(state, self._grid.on_each_device(fork, arguments, [_BY_HEAD] * 2))
+        _update_cache(state, self.grid.on_each_device(fork, arguments, [_BY_HEAD] * 2))
         return {}
 
 

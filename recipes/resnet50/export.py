@@ -37,7 +37,7 @@ def build(spec: ResNetSpec, checkpoint: Checkpoint) -> Exportable:
         if spec.data.augment
         else "resized to the square"
     )
-    names = checkpoint.manifest.identity.get("class_names")
+    names = checkpoint.manifest.identity.get("recipe", {}).get("class_names")
     return Exportable(
         module=module,
         inputs={"images": f"RGB, {resized}, as (pixel / 255 - {MEAN}) / {DEVIATION}"},

@@ -28,7 +28,7 @@ class Engine:
         self._scheduler.remove(sequence_id)
 
     def step(self) -> list[Update]:
-        """One chunk of a prompt or one token for all, in turns, so that neither stalls the other."""
+        """A chunk of a prompt or a token for all, in turns, so that neither stalls the other."""
         prefilling, decoding = self._scheduler.to_prefill(), self._scheduler.to_decode()
         self._just_prefilled = bool(prefilling) and not (self._just_prefilled and decoding)
         return self._run(prefilling if self._just_prefilled else decoding)

@@ -30,6 +30,6 @@ class Runner(Protocol):
     shapes: Shapes
 
     def run(self, rows: Sequence[Row]) -> list[Logits]:
-        """For each row, [wanted, vocabulary]. Either every row has one token, or each copy one row."""
+        """[wanted, vocabulary] for each row. Every row has one token, or each copy one row."""
 
     def copy_page(self, copy: int, source: int, target: int) -> None: ...

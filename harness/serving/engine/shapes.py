@@ -38,11 +38,15 @@ class Shapes:
     @cached_property
     def buckets(self) -> list[Shape]:
         """Decoding takes one token from many rows, and prefill many tokens from one."""
-        contexts = _ladder(pages_for(_SHORTEST_CONTEXT), pages_for(self.context), 2)
         decoding = [(rows, 1) for rows in _ladder(1, self.slots, 4)]
         chunks = _ladder(_SHORTEST_CHUNK, min(self.chunk, self.context), 2)
-        batches = dict.fromkeys(decoding + [(1, tokens) for tokens in chunks])
-        return [Shape(*batch, pages) for batch in batches for pages in contexts]
+        shortest, longest = pages_for(_SHORTEST_CONTEXT), pages_for(self.context)
+        return [
+            Shape(rows, tokens, pages)
+            for rows, tokens in dict.fromkeys(decoding + [(1, tokens) for tokens in chunks])
+            # Reading the cache rivals reading the weights only in the full batch.
+            for pages in _ladder(shortest, longest, 2 if (rows, tokens) == decoding[-1] else 4)
+        ]
 
     def fitting(self, rows: int, tokens: int, positions: int) -> Shape:
         pages = pages_for(positions)

@@ -1,0 +1,156 @@
+"""The one request type that every protocol is an adapter on, and its limits."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from harness.serving.wire import Sampling
+
+MOST_STOPS = 64
+LONGEST_STOP = 256
+MOST_BAD_WORDS = 1024
+
+
+class ServingError(Exception):
+    """An answer other than 200. Each protocol puts it in its own shape."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+
+
+def invalid(message: str, param: str | None = None) -> ServingError:
+    return ServingError(400, message, param)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """What the front knows of the model. A recipe's `prepare` returns these keys."""
+
+    folder: str
+    name: str
+    context: int
+    vocabulary: int
+    eos_ids: list[int]
+    bos_id: int | None
+    dtype: str
+    slots: int
+    copies: int
+    tensor_parallel: int
+
+    @classmethod
+    def from_prepared(cls, prepared: dict[str, Any]) -> "Model":
+        return cls(**{key.name: prepared[key.name] for key in fields(cls)})
+
+    @property
+    def start_ids(self) -> list[int]:
+        """What a text with no beginning starts from."""
+        return self.eos_ids[:1] if self.bos_id is None else [self.bos_id]
+
+    @property
+    def most_beams(self) -> int:
+        """Beams share their history, so they live on one copy of the model."""
+        return self.slots // self.copies
+
+    def check_ids(self, ids: list[int], what: str) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocabulary:
+                raise invalid(
+                    f"{what} has the id {token}, outside the vocabulary of {self.vocabulary} "
+                    f"(0 to {self.vocabulary - 1}).",
+                    what,
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompts: list[list[int]]
+    max_new_tokens: int
+    # Its seed is not used: each sequence gets its own, from `seed`.
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int | None = None
+    # Choices for each prompt: the likeliest `n` of `best_of` samples, or of `beams` beams.
+    n: int = 1
+    best_of: int | None = None
+    beams: int = 1
+    length_penalty: float = 1.0
+    stop_ids: list[int] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list)
+    keep_stop: bool = False
+    # None: no log-probabilities. Else with this many alternatives.
+    logprobs: int | None = None
+    prompt_logprobs: bool = False
+    stream: bool = False
+
+    @property
+    def samples(self) -> int:
+        """Sequences for each prompt."""
+        return 1 if self.beams > 1 else self.best_of or self.n
+
+    @property
+    def ranked(self) -> bool:
+        return self.samples > self.n
+
+    def check(self, model: Model) -> None:
+        """Refuse whatever the engine could not do, so that it never sees it."""
+        if not self.prompts:
+            raise invalid("There is no prompt: the list is empty.", "prompt")
+        for prompt in self.prompts:
+            self._check_prompt(prompt, model)
+        self._check_choices(model)
+        self._check_words(model)
+
+    def _check_prompt(self, prompt: list[int], model: Model) -> None:
+        if not prompt:
+            raise invalid("The prompt is empty, and this model has no start token.", "prompt")
+        if (total := len(prompt) + self.max_new_tokens) > model.context:
+            raise invalid(
+                f"This model's maximum context length is {model.context} tokens, but the request "
+                f"needs {total}: {len(prompt)} in the prompt and {self.max_new_tokens} new. "
+                "Shorten the prompt, or ask for fewer tokens.",
+                "prompt",
+            )
+        model.check_ids(prompt, "prompt")
+
+    def _check_choices(self, model: Model) -> None:
+        if self.best_of is not None and self.best_of < self.n:
+            raise invalid(f"best_of={self.best_of} is less than n={self.n}.", "best_of")
+        if self.stream and self.ranked:
+            raise invalid("best_of cannot be streamed: the best is known at the end.", "best_of")
+        if self.beams == 1:
+            return
+        beams = f"num_beams={self.beams}"
+        problems = {
+            f"{beams} is more than this server's {model.most_beams} slots for one request.": (
+                self.beams > model.most_beams
+            ),
+            f"{beams} cannot give {self.n} choices.": self.n > self.beams,
+            f"{beams} cannot be streamed: the best beam is known at the end.": self.stream,
+            f"{beams} cannot be combined with best_of.": (self.best_of or 1) > self.n,
+            f"{beams} does not sample, so it takes no temperature.": self.sampling.temperature > 0,
+            f"{beams} needs at least one new token.": self.max_new_tokens == 0,
+        }
+        for problem, applies in problems.items():
+            if applies:
+                raise invalid(problem, "num_beams")
+
+    def _check_words(self, model: Model) -> None:
+        longest = max(map(len, self.stop), default=0)
+        if len(self.stop) > MOST_STOPS or longest > LONGEST_STOP:
+            raise invalid(
+                f"stop takes up to {MOST_STOPS} strings of up to {LONGEST_STOP} characters, "
+                f"not {len(self.stop)} of up to {longest}.",
+                "stop",
+            )
+        model.check_ids(self.stop_ids, "stop_token_ids")
+        model.check_ids([token for token, _ in self.sampling.logit_bias], "logit_bias")
+        words = self.sampling.bad_words
+        if len(words) > MOST_BAD_WORDS or not all(0 < len(w) <= LONGEST_STOP for w in words):
+            raise invalid(
+                f"bad_words takes up to {MOST_BAD_WORDS} words of 1 to {LONGEST_STOP} tokens.",
+                "bad_words",
+            )
+        model.check_ids([token for word in words for token in word], "bad_words")
+        if len({word[-1] for word in words}) == model.vocabulary:
+            raise invalid(f"bad_words bans all {model.vocabulary} tokens.", "bad_words")

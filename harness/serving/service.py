@@ -1,0 +1,138 @@
+"""The supervisor of a recipe that serves: it holds the port, and keeps an engine behind it."""
+
+import signal
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from harness.console import say, warn
+from harness.errors import HarnessError, PreflightError, WorkerError
+from harness.launch.channel import Message
+from harness.launch.job import Job
+from harness.launch.launcher import Launcher
+from harness.launch.probe import await_import
+from harness.launch.progress import Progress
+from harness.launch.record import Record
+from harness.launch.setup import Setup
+from harness.launch.supervisor import watchdog_limits
+from harness.launch.watch import Watch
+from harness.preflight.logs import describe
+from harness.result import Result
+from harness.serving import wire
+from harness.serving.budget import RestartBudget
+from harness.serving.checks import listen, unusable_port
+from harness.serving.front import Front
+from harness.serving.request import Model
+from harness.serving.self_check import check_server
+from harness.serving.server import Server
+from harness.signals import interruption
+from harness.units import plural
+
+# How long an engine that was told to stop has to report its counters.
+_STOP_S = 10.0
+_FROM_OUTSIDE = (-signal.SIGKILL, -signal.SIGTERM)
+
+
+def serve(job: Job, setup: Setup, result: Result) -> None:
+    """Serve until a signal, the end of the self-check, or the end of the restart budget."""
+    config = job.config.serve
+    assert config, "the preflight refuses a server without its keys"
+    front = Front(config, Model.from_prepared(job.prepared))
+    try:
+        listener = listen(config)
+    except OSError as error:
+        finding = unusable_port(config, error)
+        raise PreflightError(f"{finding.found}\nfix: {finding.fix}", phase="startup") from error
+    server = Server(front, listener)
+    service = Service(job, setup, server, result.started)
+    try:
+        with listener, server:
+            say(f"Listening on http://{server.endpoint}. /health says 503 until the model is ready.")
+            service.run()
+    finally:
+        result.metrics = service.metrics()
+
+
+class Service:
+    def __init__(self, job: Job, setup: Setup, server: Server, started: float) -> None:
+        self._job = job
+        self._server = server
+        self._front = server.front
+        self._config = server.front.config
+        self._launcher = setup.supervisor.launcher
+        self._memory = setup.supervisor.memory
+        self._limits = watchdog_limits(job.config.watchdog)
+        self._started = started
+        self._record, self._progress = Record(started, job.placement.devices), Progress()
+        self._figures: dict[str, float] = {"restarts": 0}
+        self._resources = ExitStack()
+        self._terminated = False
+        self._drain_until: float | None = None
+        self._self_check: Future[int] | None = None
+        # Of the present engine.
+        self._serving_since: float | None = None
+        self._killed_from_outside = False
+
+    def metrics(self) -> dict[str, object]:
+        memory = {"peak_rss_mb": self._memory.peak / 1e6} if self._memory.peak else {}
+        return self._record.metrics() | self._front.metrics.summary() | self._figures | memory
+
+    def run(self) -> None:
+        budget = RestartBudget(self._job.config.watchdog.restarts, self._config.refill_s)
+        with self._resources, self._draining_on_sigterm():
+            while not self._finished() and (error := self._run_engine()):
+                self._recover(error, budget)
+        if self._terminated:
+            left = len(self._front.open)
+            cut = f"{plural(left, 'request')} did not end within serve.drain_s."
+            raise interruption(signal.SIGTERM, cut if left else "Every open request was answered.")
+        if self._self_check:
+            self._figures["self_checked_tokens"] = checked = self._self_check.result()
+            say(f"The server's {checked} tokens equal those of eager PyTorch.")
+
+    @contextmanager
+    def _draining_on_sigterm(self) -> Iterator[None]:
+        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    def _finished(self) -> bool:
+        self._server.check()
+        if not self._terminated:
+            return bool(self._self_check and self._self_check.done())
+        if self._drain_until is None:
+            self._drain_until = time.monotonic() + self._config.drain_s
+            self._front.draining = True
+            say(f"Draining {plural(len(self._front.open), 'open request')}.")
+            return False  # one may be in the middle of its admission
+        return not self._front.open or time.monotonic() > self._drain_until
+
+    def _run_engine(self) -> HarnessError | None:
+        """One engine's life. Returns what ended it, unless the service has finished."""
+        launcher = self._launcher
+        launcher.prompt = True
+        self._serving_since, self._killed_from_outside = None, False
+        # Writing to an engine that has hung blocks, which the event loop must never do.
+        sender = ThreadPoolExecutor(1, "orders")
+        on_event = partial(self._handle, sender)
+        watch = Watch(launcher, self._job, self._limits, self._memory, on_event)
+        try:
+            while watch.advance():
+                if self._finished():
+                    self._stop(watch, sender)
+                    return None
+            self._note_failure_time()
+        finally:
+            # With the channel to this engine in hand, no order can reach the next one.
+            self._server.call(self._front.dispatcher.engine_down, self._suspicious(watch))
+            launcher.end_job()
+            sender.shutdown(cancel_futures=True)
+            launcher.logs.collect_stacks()
+        error = watch.fault.error if watch.fault else WorkerError("The engine returned.")
+        cause = launcher.logs.likely_cause() if error.kind in ("worker", "deadline") else None
+        error.message += f"\n{describe(cause)}" if cause else ""
+        return error

@@ -1,0 +1,99 @@
+"""The command line, up to a valid config."""
+
+import subprocess
+import sys
+
+import pytest
+
+from harness import cli
+from harness.paths import CONF
+from tests.jobs import config_of
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(cli, "raise_on_signals", lambda: None)
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["harness", *arguments])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("recipe=dlrm train.lrr=3", "Unknown key 'train.lrr'. Did you mean 'train.lr'?"),
+        ("recipe=dlrm lr=3", "Did you mean 'train.lr'?"),
+        ("recipe=dlrm +train.step=1", "Unknown key 'train.step'. Did you mean 'train.steps'?"),
+        ("recipe=dlrm recipe.data.pth=x", "Did you mean 'recipe.data.path'?"),
+        ("recipe=dlrm +recipe.model.widht=3", "Did you mean 'recipe.model.width'?"),
+        ("recipe.data.path=x", "choose the recipe too"),
+        ("recipe=dlmr", "Unknown recipe 'dlmr'. Did you mean 'dlrm'?"),
+        ("recipe=dlrm runtime.mode=spmdd", "runtime.mode=spmdd. Did you mean 'spmd'?"),
+        ("recipe=dlrm recipe.model.interaction=dott", "Did you mean 'dot'?"),
+        ("recipe=dlrm train.steps=true", "train.steps=True"),
+        ("recipe=dlrm train.steps=0", "train.steps=0"),
+        ("recipe=dlrm train.lr=nan", "train.lr=nan"),
+        ("recipe=dlrm runtime=foo", "runtime=foo"),
+        ("recipe=dlrm runtime.devices=3 train.batch_size=128", "128 does not divide over 3"),
+        ("recipe=dlrm seed=1,2", "--multirun"),
+        ("recipe=dlrm seed=${foo}", "foo"),
+        ("recipe=dlrm output=a(b", "quote"),
+        ("recipe=dlrm --config-dir nowhere", "nowhere"),
+        ("recipe=dlrm -- extra", "arguments after `--`"),
+        ("recipe=script", "recipe.entry is required"),
+        ("-m recipe=dlrm train.steps=1,0", "train.steps=0"),
+        ("doctr", "Did you mean 'doctor'?"),
+    ],
+)
+def test_a_bad_command_exits_2_and_names_the_fix(command, tmp_path, arguments, words):
+    code, text = command(*arguments.split())
+    assert (code, words in text) == (2, True), text
+    assert "Traceback" not in text
+    assert not list(tmp_path.rglob("result.json"))
+
+
+def test_no_recipe_lists_them(command):
+    code, text = command()
+    assert (code, "dlrm_kaggle" in text) == (2, True)
+
+
+def test_a_config_error_shows_no_secret(command):
+    _, text = command("recipe=dlrm", "preflight.services=redis://:hunter2pw@127.0.0.1", "seed=-1")
+    assert "seed=-1" in text
+    assert "hunter2pw" not in text
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_every_command_has_help(command, name):
+    code, text = command(name, "--help")
+    assert (code, "output:" in text) == (0, True), text
+
+
+def test_cfg_job_shows_the_composed_config(command):
+    code, text = command("recipe=dlrm_kaggle", "train.lr=0.5", "--cfg", "job")
+    assert code == 0
+    assert "lr: 0.5" in text
+    assert "10131227" in text
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (CONF / "recipe").glob("*.yaml")))
+def test_every_recipe_composes(name):
+    required = ["recipe.entry=a.py:f"] if name == "script" else []
+    assert config_of(f"recipe={name}", *required).recipe.name == name
+
+
+def test_a_default_batch_is_rounded_up():
+    assert config_of("recipe=dlrm", "runtime.devices=3").train.global_batch(3) == 129
+
+
+def test_a_bad_config_ends_before_torch_is_imported(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "harness", "recipe=dlrm", "train.lr=-1"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "hydra" in imported, "torch" in imported) == (2, True, False)

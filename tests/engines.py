@@ -1,0 +1,74 @@
+"""The serving engine without its server, for tests and benchmarks."""
+
+import multiprocessing
+import os
+import tempfile
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from harness.runtime.eager import EagerRuntime
+from harness.serving.engine.engine import Engine
+from harness.serving.wire import Sampling, Submit
+from recipes.gptj.plan.memory import Settings
+from recipes.gptj.recipe import load_runner
+from recipes.gptj.weights.reader import Weights
+
+
+def make_runner(folder, runtime=None, offload_folder=None, **keys):
+    """On the eager runtime, unless another is given. `keys` are those of `Settings`."""
+    runtime = runtime or EagerRuntime(None)
+    split = {"devices": runtime.devices, "tensor_parallel": runtime.devices}
+    sizes = {"dtype": "float32", "slots": 4, "context": 128, "prefill_chunk": 16}
+    spill = Path(offload_folder or tempfile.gettempdir())
+    return load_runner(runtime, Weights(folder), Settings(**split | sizes | keys), spill)
+
+
+def order(number, prompt, new_tokens=8, **keys):
+    """`keys` are those of `Submit` and of `Sampling`."""
+    sampling = Sampling(**{key: keys.pop(key) for key in Sampling.model_fields if key in keys})
+    return Submit(id=number, prompt=prompt, max_new_tokens=new_tokens, sampling=sampling, **keys)
+
+
+def drain(engine):
+    """Step until idle. The updates of each sequence, by its id."""
+    updates = defaultdict(list)
+    while not engine.idle:
+        for update in engine.step():
+            updates[update.id].append(update)
+    return updates
+
+
+def answer(runner, orders, vocabulary=None):
+    """Submit all at once. The updates of each, in their order."""
+    engine = Engine(runner, vocabulary or runner.architecture.vocabulary)
+    for one in orders:
+        engine.submit(one)
+    updates = drain(engine)
+    return [updates[one.id] for one in orders]
+
+
+def ids(updates):
+    """The tokens of one sequence, or of its best beam."""
+    beams = updates[-1].beams
+    tokens = beams[0].tokens if beams else [token for update in updates for token in update.tokens]
+    return [token.id for token in tokens]
+
+
+def on_xla(devices, function, *arguments, execution="replay"):
+    """`function(runtime, *arguments)` in a fork with so many CPU devices. Not from pytest itself."""
+    import torch_xla  # noqa: F401  (once, for all forks)
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_start, devices, execution, function, arguments).result()
+
+
+def _start(devices, execution, function, arguments):
+    import torch_xla.runtime as xr
+
+    from harness.runtime.xla.lockstep import Turns
+    from harness.runtime.xla.spmd import SpmdRuntime
+
+    os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(devices))
+    xr.use_spmd()
+    return function(SpmdRuntime(execution, Turns(), print), *arguments)
