@@ -188,4 +188,6 @@ def _variant(seed: int, number: int) -> int:
     """Not `seed + number`, which would share samples between requests with nearby seeds."""
     if number == 0:
         return seed
-    return int.from_bytes(hashlib.blake2b(f"{seed} {number}".encode(), digest_size=7).digest(), "big")
+    return int.from_bytes(
+        hashlib.blake2b(f"{seed} {number}".encode(), digest_size=7).digest(), "big"
+    )

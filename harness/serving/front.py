@@ -38,9 +38,11 @@ class Front:
             return _SHUTTING_DOWN
         return self.queue.trouble if self.dispatcher.ready else "The engine is starting."
 
-    async def encode(self, texts: list[str]) -> list[list[int]]:
+    async def encode(self, texts: list[str], special: bool = False) -> list[list[int]]:
         """On a thread, because a long text would hold up every stream."""
-        encode = partial(self.tokenizer.encode_batch_fast, add_special_tokens=False)
+        if not texts:
+            return []
+        encode = partial(self.tokenizer.encode_batch_fast, add_special_tokens=special)
         return await asyncio.to_thread(lambda: [encoding.ids for encoding in encode(texts)])
 
     def check_size(self, sequences: int) -> None:

@@ -46,7 +46,9 @@ class Metrics:
         now = time.monotonic()
         self._open -= 1
         self._busy_s, self._busy_since = self._busy_s + now - self._busy_since, now
-        outcome = "completed" if completion.finished else "failed" if completion.error else "cancelled"
+        outcome = (
+            "completed" if completion.finished else "failed" if completion.error else "cancelled"
+        )
         self._requests.labels(outcome).inc()
         self._totals.update({"requests": 1, f"requests_{outcome}": 1})
         tokens = {"prompt": completion.prompt_tokens, "generated": completion.new_tokens}

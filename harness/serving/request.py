@@ -53,6 +53,10 @@ class Model:
         """Beams share their history, so they live on one copy of the model."""
         return self.slots // self.copies
 
+    def room_after(self, prompt: list[int]) -> int:
+        """At least one token, so that a prompt that fills the context is refused."""
+        return max(1, self.context - len(prompt))
+
     def check_ids(self, ids: list[int], what: str) -> None:
         for token in ids:
             if not 0 <= token < self.vocabulary:

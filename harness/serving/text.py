@@ -20,6 +20,11 @@ def load_tokenizer(folder: str) -> Tokenizer:
     return tokenizer
 
 
+def token_text(tokenizer: Tokenizer, token: int) -> str:
+    """By itself, so a part of a character reads U+FFFD."""
+    return tokenizer.decode([token], skip_special_tokens=False)
+
+
 class Decoder:
     """The pieces that `add` and `flush` return add up to the text of all the tokens."""
 
