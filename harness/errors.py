@@ -11,6 +11,8 @@ class ExitCode(IntEnum):
     WORKER = 4
     DEADLINE = 5
     WRONG_RESULT = 6
+    REGRESSION = 7
+    UNDECIDED = 8
 
 
 class HarnessError(Exception):
@@ -66,6 +68,21 @@ class DeadlineError(HarnessError):
 class WrongResultError(HarnessError):
     exit_code = ExitCode.WRONG_RESULT
     kind = "wrong_result"
+
+
+class RegressionError(HarnessError):
+    exit_code = ExitCode.REGRESSION
+    kind = "regression"
+
+
+class NoBaselineError(HarnessError):
+    exit_code = ExitCode.UNDECIDED
+    kind = "no_baseline"
+
+
+class NotComparableError(HarnessError):
+    exit_code = ExitCode.UNDECIDED
+    kind = "not_comparable"
 
 
 class Interrupted(HarnessError):

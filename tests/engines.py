@@ -56,7 +56,7 @@ def ids(updates):
 
 
 def on_xla(devices, function, *arguments, execution="replay"):
-    """`function(runtime, *arguments)` in a fork with so many CPU devices. Not from pytest itself."""
+    """`function(runtime, *arguments)` in a fork with so many CPU devices. Never from pytest."""
     import torch_xla  # noqa: F401  (once, for all forks)
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:

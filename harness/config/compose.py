@@ -17,11 +17,12 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from harness.config.errors import explain_composition, explain_validation
-from harness.config.schema import CommandConfig
+from harness.config.schema import CommandConfig, Section
 from harness.errors import ConfigError
 from harness.paths import CONF
 
 ConfigT = TypeVar("ConfigT", bound=CommandConfig)
+SectionT = TypeVar("SectionT", bound=Section)
 
 
 def for_each_job(
@@ -69,7 +70,7 @@ def compose(config_name: str, schema: type[ConfigT], overrides: list[str]) -> Co
     return validate(schema, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
 
 
-def validate(schema: type[ConfigT], keys: Any) -> ConfigT:
+def validate(schema: type[SectionT], keys: Any) -> SectionT:
     try:
         return schema.model_validate(keys)
     except ValidationError as error:

@@ -54,6 +54,7 @@ class RuntimeConfig(Section):
     backend: Literal["xla", "eager"]
     precision: Literal["default", "highest"]
     execution: Literal["auto", "replay", "lazy"]
+    compile_cache: bool
 
 
 class PreflightConfig(Section):

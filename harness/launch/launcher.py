@@ -111,7 +111,7 @@ class Launcher:
             self._selector.select(_POLL_S)
         else:
             time.sleep(_POLL_S)
-        events = []
+        events: list[Message] = []
         # Several turns, so that what a rank said just before it ended is not left behind.
         for _ in range(8):
             if not (ready := self._selector.select(0)):

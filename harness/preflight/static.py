@@ -65,6 +65,11 @@ def _environment(case: Case) -> dict[str, Any]:
         "executable": facts.python.executable,
         "harness": __version__,
         "packages": {name: package.version for name, package in packages.items() if package},
+        "revisions": {
+            name: revision
+            for name in ("torch", "torch_xla")
+            if (package := packages[name]) and (revision := package.revision(name))
+        },
         "glibc": facts.python.glibc,
         "host": socket.gethostname(),
         "runtime": "xrt" if case.on_xrt else "pjrt" if case.on_xla else "eager",

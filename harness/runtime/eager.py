@@ -132,5 +132,8 @@ class EagerRuntime:
     def compiles(self) -> None:
         return None
 
+    def costs(self) -> None:
+        return None
+
     def fallbacks(self) -> list[str]:
         return []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +17,15 @@ Step = Callable[[Tensors, Tensors], Tensors]
 
 class PeerLost(Exception):
     """A collective failed because another rank has gone: an effect, not a cause."""
+
+
+class Costs(NamedTuple):
+    # Ranks that are threads share torch_xla's count, and each takes an equal part of it.
+    graphs: float
+    # Host time in the Python of steps that were traced lazily.
+    trace_s: float
+    # Of the whole process.
+    compile_s: float
 
 
 class Runtime(Protocol):
@@ -86,6 +95,9 @@ class Runtime(Protocol):
 
     def compiles(self) -> int | None:
         """So far in this process. None where nothing is compiled."""
+
+    def costs(self) -> Costs | None:
+        """So far on this rank. None where nothing is traced."""
 
     def fallbacks(self) -> list[str]:
         """Operations that ran on the host because the device has no lowering for them."""

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from harness.serving.request import Request, ServingError
 from harness.serving.sequence import Sequence
 from harness.serving.text import Decoder, StopFilter
-from harness.serving.wire import Submit, Token, Update
+from harness.serving.wire import Beam, Submit, Token, Update
 
 # Below this, dividing by the temperature overflows, and the choice is greedy in any case.
 _COLDEST = 1e-5
@@ -173,7 +173,8 @@ class Completion:
                 choice.prompt_tokens = [Token(id=choice.prompt[0]), *update.prompt]
         if update.tokens or update.finish:
             self.first_token_at = self.first_token_at or time.monotonic()
-        for choice, made in zip(choices, update.beams or [update], strict=False):
+        news: list[Beam | Update] = [*update.beams] or [update]
+        for choice, made in zip(choices, news, strict=False):
             for piece in choice.extend(made.tokens, made.finish):
                 self._pieces.put_nowait(piece)
         if choices[0].finish:

@@ -83,7 +83,7 @@ class Server:
 
     async def _serve(self) -> None:
         queue = asyncio.create_task(self.front.queue.run())
-        queue.add_done_callback(lambda task: task.cancelled() or self.call(task.result))
+        queue.add_done_callback(lambda task: None if task.cancelled() else self.call(task.result))
         await self._uvicorn.serve([self._listener])
         queue.cancel()
         with suppress(asyncio.CancelledError):

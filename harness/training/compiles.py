@@ -1,4 +1,7 @@
-"""Noticing a compile after warm-up, which on a TPU can cost more than the rest of the run."""
+"""What XLA costs a run. On a TPU a compile after warm-up can take longer than all the rest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from harness.launch.faults import where
 from harness.runtime.protocol import Tensors
@@ -32,6 +35,8 @@ class CompileWatch:
             late = self._late + compiles - (self._seen or 0)
             counts = {"compiles": compiles, "compiles_after_warmup": late}
             reporter.send("counters", values={**counts, "cpu_fallbacks": runtime.fallbacks()})
+        if (costs := runtime.costs()) and costs.compile_s:
+            reporter.send("counters", values={"compile_s": costs.compile_s})
 
     def _warn(self, batch: Tensors) -> None:
         self._warnings += 1
@@ -50,6 +55,29 @@ class CompileWatch:
         )
         place = where(self._worker.reporter.phase, self._worker.reporter.step)
         self._worker.say(f"A compile after warm-up, {place}: {cause}.", warning=True)
+
+
+class StepCosts:
+    """Graphs and tracing of the steps after warm-up."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._steps, self._graphs, self._trace_s = 0, 0.0, 0.0
+
+    @contextmanager
+    def counting(self, warming_up: bool) -> Iterator[None]:
+        before = self._worker.runtime.costs()
+        yield
+        if before and not warming_up and (after := self._worker.runtime.costs()):
+            self._steps += 1
+            self._graphs += after.graphs - before.graphs
+            self._trace_s += after.trace_s - before.trace_s
+
+    def report(self) -> None:
+        if self._steps:
+            figures = {"graphs_per_step": round(self._graphs / self._steps)}
+            traced = {"trace_ms": 1000 * self._trace_s / self._steps} if self._trace_s else {}
+            self._worker.reporter.send("counters", values=figures | traced)
 
 
 def _shapes(batch: Tensors) -> dict[str, str]:

@@ -15,7 +15,7 @@ from harness.errors import WrongResultError
 from harness.runtime.protocol import Tensors
 from harness.training.checkpoint.restore import restore
 from harness.training.checkpoint.save import Saver
-from harness.training.compiles import CompileWatch
+from harness.training.compiles import CompileWatch, StepCosts
 from harness.training.state import DeviceState
 from harness.training.task import Batch, Evaluation, Task
 
@@ -44,6 +44,7 @@ class Loop:
         self._state = DeviceState(self._runtime, initial, self._heartbeat)
         self._saver = Saver(task, self._state)
         self._compiles = CompileWatch(self._worker)
+        self._costs = StepCosts(self._worker)
         self._step = self._runtime.compile(self._whole_step, split=set(self._state.rows))
         # A row for each device, put there once: whether this process was asked to stop.
         flags = {
@@ -76,6 +77,7 @@ class Loop:
             if evaluation := self._task.evaluation():
                 self._evaluate(evaluation)
         self._compiles.report()
+        self._costs.report()
 
     def _train_until(self, last: int) -> None:
         every, batches = self._train.checkpoint_every, self._task.batches(self._position.batches)
@@ -88,7 +90,8 @@ class Loop:
                 if step == self._train.profile_from and self._worker.leads:
                     folder = Path(self._task.config.output) / "tensorboard"
                     profiling.enter_context(self._runtime.profile(folder))
-                self._dispatch(step, batch)
+                with self._costs.counting(warming_up=step <= self._warm_from):
+                    self._dispatch(step, batch)
                 self._compiles.check(batch, warming_up=step <= self._warm_from)
                 # The host prepares the next batch and reads the last loss while the device works.
                 if step < last:

@@ -56,7 +56,7 @@ def convert(config: Config, say: Callable[[str], None]) -> dict[str, int]:
                 f"{format_bytes(free)} free. Choose a larger disk, or dtype=bf16."
             )
         staging.mkdir()
-        files = {}
+        files: dict[str, str] = {}
         for number, names in enumerate(shards, 1):
             file = f"model-{number:05}-of-{len(shards):05}.safetensors"
             say(f"Writing {file}, {format_bytes(sum(sizes[name] for name in names))}.")

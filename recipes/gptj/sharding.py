@@ -20,7 +20,7 @@ RULES = {
 
 def cut_axes(names: Collection[str], rules: Mapping[str, int] = RULES) -> dict[str, int]:
     """A rule that matches nothing fails, since its weights would be replicated in silence."""
-    axes = {}
+    axes: dict[str, int] = {}
     for pattern, axis in rules.items():
         if not (matches := [name for name in names if fnmatch(name, pattern)]):
             raise ValueError(f"The sharding rule {pattern} matches none of {', '.join(names)}.")

@@ -1,5 +1,6 @@
 """Installed distributions, from their metadata alone."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,7 +12,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
-from harness.preflight.facts.files import names_in
+from harness.preflight.facts.files import names_in, read
+
+_REVISION = re.compile(r"^(?:git_version|__xla_gitrev__) = .([0-9a-f]{7,})", re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,11 @@ class Package:
                 wanted.name = canonicalize_name(wanted.name)
                 if not wanted.marker or wanted.marker.evaluate({**markers, "extra": extra}):
                     yield wanted
+
+    def revision(self, module: str) -> str | None:
+        """The git commit that torch or torch_xla was built from."""
+        found = _REVISION.search(read(self.folder / module / "version.py"))
+        return found[1] if found else None
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"

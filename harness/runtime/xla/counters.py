@@ -8,6 +8,11 @@ def compiles() -> int:
     return samples[0] if samples else 0
 
 
+def compile_seconds() -> float:
+    samples = metrics.metric_data("CompileTime")
+    return samples[1] / 1e9 if samples else 0.0
+
+
 def compiles_begun() -> int:
     return metrics.counter_value("UncachedCompile") or 0
 

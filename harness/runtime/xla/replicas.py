@@ -1,5 +1,6 @@
 """XLA with one rank for each device, and explicit collectives."""
 
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from harness.errors import ConfigError
 from harness.runtime.grid import Grid, OneDevice
-from harness.runtime.protocol import Step, Tensors
+from harness.runtime.protocol import Costs, Step, Tensors
 from harness.runtime.xla import counters
 from harness.runtime.xla.lockstep import Turns
 from harness.runtime.xla.replay import CannotReplay, Replay
@@ -27,6 +28,7 @@ class XlaRuntime:
         self._tries_replay = execution != "lazy"
         self._turns = turns
         self._warn = warn
+        self._replays, self._trace_s = 0, 0.0
         self._locate()
         which = self.rank if self.parts > 1 else 0
         self.part = self.put({"": torch.tensor([which], dtype=torch.int32)}, split=False)[""]
@@ -35,6 +37,7 @@ class XlaRuntime:
         self.rank: int = xr.global_ordinal()
         self.ranks = self.parts = self.devices = int(xr.global_device_count())
         self.blocks = [self.rank]
+        self._ranks_in_process: int = xr.addressable_device_count()
 
     def put(self, arrays: Mapping[str, Any], split: bool) -> Tensors:
         # `.to(device)` would defer the copy, and bake a scalar into the graph.
@@ -75,12 +78,15 @@ class XlaRuntime:
 
     def _build(self, step: Step, state: Tensors, inputs: Tensors) -> Step:
         def lazily(state: Tensors, inputs: Tensors) -> Tensors:
+            began = time.perf_counter()
             outputs = step(state, inputs)
+            self._trace_s += time.perf_counter() - began
             self._sync()
             return outputs
 
         def replayed(state: Tensors, inputs: Tensors) -> Tensors:
             self._turns.meet()
+            self._replays += 1
             return replay(state, inputs)
 
         if not self._tries_replay:
@@ -147,6 +153,10 @@ class XlaRuntime:
 
     def compiles(self) -> int:
         return counters.compiles()
+
+    def costs(self) -> Costs:
+        graphs = self._replays + counters.graphs() / self._ranks_in_process
+        return Costs(graphs, self._trace_s, counters.compile_seconds())
 
     def fallbacks(self) -> list[str]:
         return list(counters.fallback_calls())

@@ -26,6 +26,8 @@ def spawn(ranks: Ranks) -> None:
     recipe, placement = ranks.job.config.recipe, ranks.job.placement
     if placement.device == "cpu":
         os.environ["CPU_NUM_DEVICES"] = str(placement.devices)
+    if not ranks.job.config.runtime.compile_cache:
+        os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None)
     if recipe and recipe.launch and not ranks.job.probe:
         resolve_name(recipe.launch)(ranks)
     else:
@@ -86,8 +88,9 @@ class WorkerProcess:
 
         self.turns.join()
         job = self.ranks.job
-        # Executables for the CPU cannot be read back from the cache.
-        if job.placement.device == "tpu" and job.ranks_in_step:
+        # Executables for the CPU cannot be read back from the cache. A script sets up its own.
+        is_ours = job.config.recipe and not job.config.recipe.launch and not job.probe
+        if job.placement.device == "tpu" and job.config.runtime.compile_cache and is_ours:
             self._use_compile_cache()
         kind = SpmdRuntime if job.config.runtime.mode == "spmd" else XlaRuntime
         return kind(job.config.runtime.execution, self.turns, warn)

@@ -20,6 +20,7 @@ class SpmdRuntime(XlaRuntime):
     def _locate(self) -> None:
         self.rank, self.ranks = xr.process_index(), xr.process_count()
         self.devices, self.parts = xr.global_runtime_device_count(), 1
+        self._ranks_in_process = 1
         # Named like TPU:5, by global ordinal, which is also the position in the mesh.
         self.blocks = [int(name.partition(":")[2]) for name in _XLAC._xla_get_runtime_devices()]
         self._mesh = xs.Mesh(list(range(self.devices)), (self.devices,), ("rows",))

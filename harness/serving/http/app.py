@@ -27,7 +27,7 @@ _MOST_SHOWN = 60
 def create_app(front: Front) -> FastAPI:
     app = FastAPI(title="xla-harness", version=__version__, redoc_url=None)
     own = Protocol("server", _routes, openai.PROTOCOL.error)
-    owners = {}
+    owners: dict[str, Protocol] = {}
     for protocol in (own, openai.PROTOCOL, tgi.PROTOCOL, fauxpilot.PROTOCOL, jaxseq.PROTOCOL):
         router = protocol.routes(front)
         owners |= {route.path: protocol for route in router.routes if isinstance(route, APIRoute)}

@@ -109,8 +109,8 @@ class Streams:
         self._alive = f"{self._prefix}alive:{self._server}"
         self._claim_ms = max(1, int(1000 * claim_s))
         self._keep_ms = _KEPT_CLAIMS * self._claim_ms
-        self._put = self._redis.register_script(_PUT)
-        self._report = self._redis.register_script(_REPORT)
+        self._put: Any = self._redis.register_script(_PUT)
+        self._report: Any = self._redis.register_script(_REPORT)
 
     async def put(self, orders: Iterable[Record], most: int = 0) -> list[str] | int:
         """The new entries, or how many are waiting if that would be more than `most`."""

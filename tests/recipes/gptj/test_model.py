@@ -1,5 +1,7 @@
 """The model and the engine on the eager runtime, against transformers."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -38,7 +40,7 @@ def cached_logits(runner):
     starts, pages = [0, 16, 21, 37, *range(50, CONTEXT + 1)], runner.shapes.pages_of(2)
     rows = [
         Row(copy=0, pages=pages, start=start, tokens=TOKENS[start:end], wanted=end - start)
-        for start, end in zip(starts, starts[1:], strict=False)
+        for start, end in pairwise(starts)
     ]
     return np.concatenate([runner.run([row])[0] for row in rows])
 
