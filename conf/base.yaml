@@ -28,6 +28,8 @@ hydra:
         explain   name the cause of a crash log
         export    write a checkpoint as ONNX, and verify it
         convert   write a language model as sharded GPT-J safetensors
+        qualify   run suite=NAME, and judge it against a baseline
+        compare   judge two stored results
         pod       start one command on every host of a slice
 
       Choose with group=option:

@@ -25,6 +25,8 @@ COMMANDS = {
     "explain": "explain",
     "export": "export",
     "convert": "convert",
+    "qualify": "qualify",
+    "compare": "compare",
     "pod": "pod",
 }
 

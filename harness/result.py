@@ -13,6 +13,8 @@ from harness.preflight.findings import Finding
 from harness.redact import redact_json
 
 SCHEMA = 1
+# Beside the result of `qualify` and of `compare`.
+REPORTS = ("junit.xml", "report.md", "report.html")
 
 
 @dataclass

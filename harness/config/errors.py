@@ -1,7 +1,6 @@
 """Hydra's and pydantic's complaints, reworded to name the key and the nearest valid choice."""
 
 import re
-from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -10,6 +9,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
+
+from harness.config.keys import dotted
 
 _LISTED_CHOICES = 10
 
@@ -81,13 +82,5 @@ def _unknown_key(key: str, keys: Any, unknown: set[str] | None = None) -> str:
     prefixes = tuple(f"{name}." for name in unknown or ())
     if not key.startswith("hydra."):
         prefixes += ("hydra.",)
-    valid = [name for name in _leaves(keys) if not f"{name}.".startswith(prefixes)]
+    valid = [name for name in dotted(keys) if not f"{name}.".startswith(prefixes)]
     return f"Unknown key '{key}'. {suggest(key, list(dict.fromkeys(['recipe', *valid])))}"
-
-
-def _leaves(keys: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in keys.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}"

@@ -7,12 +7,18 @@ from contextlib import suppress
 
 import psutil
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def adopt_orphans() -> None:
     """Descendants that lose their parent become this process's children, not init's."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def interrupt_with_parent() -> None:
+    """This process gets SIGINT when the thread that started it ends, even by SIGKILL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGINT), 0, 0, 0)
 
 
 def descendants(pid: int) -> list[psutil.Process]:

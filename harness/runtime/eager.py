@@ -35,7 +35,7 @@ def spawn(ranks: Ranks) -> None:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // placement.local_devices))
         if placement.devices == 1:
             return EagerRuntime(None)
-        store = dist.TCPStore(
+        store = dist.TCPStore(  # type: ignore[attr-defined]
             placement.hosts[0] if placement.hosts else own,
             port,
             is_master=rank == 0,
@@ -43,10 +43,10 @@ def spawn(ranks: Ranks) -> None:
             wait_for_workers=False,
             master_listen_fd=listener.detach() if listener and rank == 0 else None,
         )
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=own)]
         options._timeout = _NEVER
-        return EagerRuntime(dist.ProcessGroupGloo(store, rank, placement.devices, options))  # type: ignore[call-overload]
+        return EagerRuntime(dist.ProcessGroupGloo(store, rank, placement.devices, options))
 
     def main(local_rank: int) -> None:
         ranks.prepare_process()

@@ -34,9 +34,10 @@ class CompileWatch:
         if (compiles := runtime.compiles()) is not None:
             late = self._late + compiles - (self._seen or 0)
             counts = {"compiles": compiles, "compiles_after_warmup": late}
-            reporter.send("counters", values={**counts, "cpu_fallbacks": runtime.fallbacks()})
-        if (costs := runtime.costs()) and costs.compile_s:
-            reporter.send("counters", values={"compile_s": costs.compile_s})
+            costs = runtime.costs()
+            timed = {"compile_s": costs.compile_s} if costs and costs.compile_s else {}
+            values = {**counts, **timed, "cpu_fallbacks": runtime.fallbacks()}
+            reporter.send("counters", values=values)
 
     def _warn(self, batch: Tensors) -> None:
         self._warnings += 1

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +77,11 @@ class Task(ABC):
     def learning_rate(self, step: int) -> float:
         """`step` counts from 1."""
         return warmup_and_decay(self.config.train, step)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The device's mixed precision, except where a run is to agree with eager."""
+        exact = self.config.runtime.precision == "highest"
+        return nullcontext() if exact else self.runtime.autocast()
 
     def evaluation(self) -> Evaluation | None:
         return None

@@ -21,7 +21,7 @@ _HASHES = 2**32
 
 def build(spec: DlrmSpec, checkpoint: Checkpoint) -> Exportable:
     sizes = spec.model.table_rows
-    shapes = {}
+    shapes: dict[str, Rows] = {}
     for name, (fan_in, fan_out) in spec.model.layers.items():
         shapes |= {f"{name}.weight": Rows((fan_in, fan_out)), f"{name}.bias": Rows((fan_out,))}
     require_tensors(checkpoint, shapes | {model.TABLE: Rows((sum(sizes), spec.model.width))})
@@ -95,7 +95,7 @@ def _as_trained(
     shape: Model, counts: bool, layers: Tensors, checkpoint: Checkpoint, inputs: Arrays
 ) -> Arrays:
     """By training's own preprocessing, and the joined table as the checkpoint holds it."""
-    columns = {
+    columns: dict[str, np.ndarray] = {
         "label": np.zeros(len(inputs["ids"])),
         "dense": inputs["dense"].astype(np.int32 if counts else np.float32),
         "sparse": inputs["ids"].astype(np.uint32),

@@ -56,7 +56,7 @@ class ResNet50(Task):
         statistics: Tensors = {}
 
         def loss_of(values: Tensors) -> Tensor:
-            with runtime.autocast():
+            with self.autocast():
                 logits, updated = self.network.training_logits(values, images)
             statistics.update(updated)
             return (_losses(logits, batch["labels"]) * batch["mask"]).sum() / samples
@@ -83,7 +83,7 @@ class HeldOut(Evaluation):
         return self._task.data.held_out()
 
     def score(self, state: Tensors, batch: Tensors) -> Tensor:
-        with self._task.runtime.autocast():
+        with self._task.autocast():
             logits = self._task.network.logits(state, normalised(batch["images"]))
         labels = batch["labels"]
         return torch.stack([places(logits, labels), _losses(logits, labels), batch["mask"]], dim=1)

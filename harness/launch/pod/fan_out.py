@@ -2,6 +2,7 @@
 
 import math
 import queue
+import shutil
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +12,13 @@ from contextlib import contextmanager, suppress
 from harness.console import say
 from harness.errors import HarnessError
 from harness.launch.pod.config import PodConfig
+from harness.launch.pod.host_rows import host_row, host_table
 from harness.launch.pod.job import Job
 from harness.launch.pod.remote import Order, Remote
 from harness.launch.pod.transport import Host
 from harness.launch.pod.upload import plan_upload
 from harness.preflight.findings import Finding
-from harness.result import Result
+from harness.result import REPORTS, Result
 from harness.signals import interruption
 from harness.units import plural
 
@@ -52,6 +54,7 @@ class FanOut:
             self._record()
         if config.fetch != "none":
             self._on_each(Remote.fetch, [remote for remote in remotes if remote.ended])
+            self._lift_reports()
         if self._failure:
             raise self._failure
         _tell(f"Every host passed. Results: {config.output}")
@@ -112,10 +115,12 @@ class FanOut:
         result.metrics = theirs.get("metrics", {})
         result.environment = theirs.get("environment", {})
         result.preflight = [Finding(**finding) for finding in theirs.get("preflight", [])]
-        hosts = [
-            {"address": remote.host.address, "exit_code": remote.code} for remote in self._remotes
-        ]
+        hosts = [host_row(each.host.address, each.code, each.result) for each in self._remotes]
         result.sections["pod"] = {"job": self._job.id, "hosts": hosts}
+        if "qualify" in theirs:
+            result.sections["qualify"] = theirs["qualify"]
+        if theirs.get("command") in ("doctor", "qualify"):
+            _tell(host_table(hosts))
         told = theirs.get("failure")
         if self._failure and told and self._failure.kind == told["kind"] == "signal":
             # Host 0 knows what was saved. A new job would get a new folder, and not find it.
@@ -129,6 +134,13 @@ class FanOut:
                 f"\nThe job was not seen to end on {', '.join(adrift[:8])}; "
                 f"attach={self._job.id} follows it again."
             )
+
+    def _lift_reports(self) -> None:
+        """Those of `qualify` belong at the top of the output folder."""
+        top = self._result.output
+        for name in REPORTS if "qualify" in self._result.sections else ():
+            with suppress(FileNotFoundError):
+                shutil.copy(top / "host-0" / name, top)
 
     def _on_each(self, work: Callable[[Remote], None], remotes: list[Remote]) -> None:
         with self._threads() as threads:

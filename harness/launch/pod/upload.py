@@ -3,11 +3,9 @@
 import base64
 import os
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
+from harness.distribution import own_requirements
 from harness.errors import InputError
 from harness.launch.pod.agent import CODE, PACKAGES, PYTHON
 from harness.launch.pod.config import PodConfig
@@ -51,13 +49,7 @@ def plan_upload(config: PodConfig, root: Path = INSTALL_ROOT) -> Upload:
         return Upload(files, True)
     if is_checkout and not config.python:
         return Upload(files, True, ["python3", f"{CODE}/{_BOOTSTRAP}"])
-    return Upload(files, True, [PYTHON, "-m", "pip", "install", "--quiet", *_requirements()])
-
-
-def _requirements() -> list[str]:
-    """Without the extras, so that the torch and torch_xla of the hosts stay as they are."""
-    lines = metadata.requires("xla-harness") or []
-    return [line for line in lines if "extra" not in str(Requirement(line).marker)]
+    return Upload(files, True, [PYTHON, "-m", "pip", "install", "--quiet", *own_requirements()])
 
 
 def _users_files(names: list[str]) -> dict[str, Path]:

@@ -4,12 +4,12 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.config.job import JobConfig
+from harness.config.keys import dotted
 from harness.errors import HarnessError
 from harness.paths import INSTALL_ROOT
 from harness.placement import Placement
@@ -98,16 +98,8 @@ def _shared_config(config: JobConfig) -> dict[str, Any]:
             return "${output}" + value.removeprefix(config.output)
         return value
 
-    keys = _leaves(config.model_dump(mode="json", by_alias=True))
+    keys = dotted(config.model_dump(mode="json", by_alias=True)).items()
     return {key: portable(value) for key, value in keys if key not in MAY_DIFFER}
-
-
-def _leaves(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in keys.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _code(config: JobConfig) -> dict[str, str]:

@@ -1,0 +1,6 @@
+defaults:
+  - base
+  - judging
+  - _self_
+
+candidate: ???        # the output folder of `qualify` or of `run`

@@ -1,0 +1,1 @@
+"""Suites of runs, and verdicts on what they measured."""

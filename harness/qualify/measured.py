@@ -1,0 +1,112 @@
+"""What a suite measured. Written to a file, this is a baseline."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from harness.config.keys import dotted
+from harness.qualify.noise import GATES
+
+FORMAT = 1
+COUNTS = ("compiles", "compiles_after_warmup", "graphs_per_step", "graphs")
+# They say where things are kept and how a run is watched, and change nothing that it measures.
+_INCIDENTAL = (
+    "output",
+    "preflight.",
+    "watchdog.",
+    "serve.",
+    "runtime.device",
+    "runtime.execution",
+    "train.checkpoint_root",
+    "train.checkpoint_keep",
+    "train.resume",
+    "recipe.offload_folder",
+)
+_MOST_LOSSES = 200
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class CaseFigures(Stored):
+    # Whatever must be equal for two measurements to be compared.
+    conditions: dict[str, Any]
+    runs: int
+    counts: dict[str, int] = {}
+    cpu_fallbacks: list[str] | None = None
+    greedy_tokens: list[list[int]] | None = None
+    # Of the first run, thinned evenly. The last is the last step's.
+    losses: list[float] = []
+    # How far a loss may be from the baseline's, as a share.
+    drift: float
+    # A value from each run.
+    samples: dict[str, Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)]] = {}
+
+    @classmethod
+    def of(cls, results: list[dict[str, Any]], drift: float) -> "CaseFigures":
+        """`results` has the result.json of each run. Where counts differ, the worst stands."""
+        runs = [result["metrics"] for result in results]
+        first, losses = runs[0], runs[0].get("losses", [])
+        keys = dotted(results[0]["config"])
+        conditions = {key: value for key, value in keys.items() if not key.startswith(_INCIDENTAL)}
+        conditions |= {
+            key: first[key] for key in ("execution", "resumed_from_step") if key in first
+        }
+        fallbacks = {name for run in runs for name in run.get("cpu_fallbacks", ())}
+        samples = {name: [_short(run[name]) for run in runs if run.get(name)] for name in GATES}
+        return cls(
+            conditions=conditions,
+            runs=len(runs),
+            counts={
+                name: max(run.get(name, 0) for run in runs) for name in COUNTS if name in first
+            },
+            cpu_fallbacks=sorted(fallbacks) if "cpu_fallbacks" in first else None,
+            greedy_tokens=first.get("greedy_tokens"),
+            losses=[*map(_short, losses[:: -(len(losses) // _MOST_LOSSES + 1)][::-1])],
+            drift=drift,
+            samples={name: values for name, values in samples.items() if values},
+        )
+
+
+class Environment(Stored):
+    """As the preflight records it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    python: str = ""
+    harness: str = ""
+    packages: dict[str, str] = {}
+    revisions: dict[str, str] = {}
+    host: str = ""
+    device: str = ""
+    chip: str | None = None
+    devices: int = 0
+    hosts: int = 0
+
+    @property
+    def hardware(self) -> dict[str, Any]:
+        return self.model_dump(include={"device", "chip", "devices", "hosts"})
+
+    @property
+    def versions(self) -> dict[str, str]:
+        built = {
+            name: f"{version} ({self.revisions[name][:10]})" if name in self.revisions else version
+            for name, version in self.packages.items()
+        }
+        return {**built, "Python": self.python, "xla-harness": self.harness}
+
+
+class Measured(Stored):
+    baseline_format: int = FORMAT
+    suite: str
+    # When, and by which command.
+    made: str = ""
+    command: str = ""
+    environment: Environment = Environment()
+    # Only those that passed.
+    cases: dict[str, CaseFigures] = {}
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.7g}")

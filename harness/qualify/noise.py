@@ -1,0 +1,64 @@
+"""Whether a noisy figure has changed, given how much it varies between fresh processes."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from scipy.special import stdtrit
+
+from harness.qualify.verdicts import Verdict
+
+# The chance that noise alone fails a whole suite, before the floors lower it further.
+FALSE_ALARMS = 0.01
+
+
+@dataclass(frozen=True)
+class Gate:
+    unit: str
+    # Machines drift between days in ways that one day's repeats do not show. So no change below
+    # this share counts, however steady the samples are.
+    floor: float
+    # A pass means that a change of this share would have been seen.
+    cap: float
+    higher_is_better: bool = False
+
+
+GATES = {
+    "step_ms": Gate("ms", 0.03, 0.10),
+    "trace_ms": Gate("ms", 0.05, 0.15),
+    "compile_s": Gate("s", 0.10, 0.30),
+    "peak_rss_mb": Gate("MB", 0.05, 0.15),
+    "latency_p50_ms": Gate("ms", 0.05, 0.15),
+    "first_token_p50_ms": Gate("ms", 0.05, 0.15),
+    "tokens_per_s": Gate("tokens/s", 0.05, 0.15, higher_is_better=True),
+    "matmul_gflop_s": Gate("GFLOP/s", 0.03, 0.10, higher_is_better=True),
+    "all_reduce_gb_s": Gate("GB/s", 0.05, 0.15, higher_is_better=True),
+}
+
+
+@dataclass(frozen=True)
+class Shift:
+    verdict: Verdict
+    # Geometric means.
+    baseline: float
+    candidate: float
+    # The smallest factor, less 1, that would have counted. None with one sample on each side.
+    detectable: float | None
+
+
+def shift(baseline: list[float], candidate: list[float], gate: Gate, comparisons: int) -> Shift:
+    """Student's t-test on logarithms, one-sided, with Bonferroni's correction."""
+    sides = [[math.log(sample) for sample in side] for side in (baseline, candidate)]
+    before, after = means = [fmean(side) for side in sides]
+    freedom = len(baseline) + len(candidate) - 2
+    if not freedom:
+        return Shift("inconclusive", baseline[0], candidate[0], None)
+    squares = sum((x - mean) ** 2 for side, mean in zip(sides, means, strict=True) for x in side)
+    error = math.sqrt(squares / freedom * (1 / len(baseline) + 1 / len(candidate)))
+    band = max(math.log1p(gate.floor), -float(stdtrit(freedom, FALSE_ALARMS / comparisons)) * error)
+    worse_by = before - after if gate.higher_is_better else after - before
+    verdict: Verdict = "inconclusive" if band > math.log1p(gate.cap) else "passed"
+    if abs(worse_by) > band:
+        verdict = "regression" if worse_by > 0 else "improved"
+    # With very few samples the band can be too wide for a float.
+    return Shift(verdict, math.exp(before), math.exp(after), math.expm1(min(band, 20)))

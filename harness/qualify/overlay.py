@@ -1,0 +1,71 @@
+"""The harness on top of someone else's environment, which stays as it is.
+
+The overlay is a virtual environment in the cache that also sees their packages. pip adds to it
+what the harness needs and they lack, and nothing that the harness needs depends on torch.
+"""
+
+import fcntl
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from packaging.version import Version
+
+from harness.console import say
+from harness.distribution import own_requirements
+from harness.errors import PreflightError
+from harness.launch.pod.agent import PACKAGES
+from harness.paths import INSTALL_ROOT, cache_folder
+from harness.preflight.facts.interpreter import Interpreter
+from harness.preflight.facts.packages import read_packages
+
+_OLDEST_PYTHON = Version("3.10")
+_SHOWN = 2000
+
+
+def overlay_python(theirs: Interpreter) -> str:
+    if theirs.version < _OLDEST_PYTHON:
+        raise PreflightError(
+            f"{theirs.executable} is Python {theirs.version}, and suites need {_OLDEST_PYTHON} or "
+            f"later. `doctor python={theirs.executable}` can still examine it."
+        )
+    installed = read_packages(theirs.path).active
+    # NumPy is part of what is tested, so pip may not put another in front of it.
+    kept = [f"numpy=={installed['numpy'].version}"] if "numpy" in installed else []
+    requirements = [line for line in own_requirements() if not (kept and line.startswith("numpy"))]
+    identity = repr((theirs.executable, theirs.version, INSTALL_ROOT, kept, requirements))
+    folder = cache_folder() / "overlays" / hashlib.sha256(identity.encode()).hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    python = str(folder / "bin" / "python")
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not Path(python).exists():
+            say(f"Installing what the harness needs beside {theirs.executable}, in {folder}.")
+            _call([theirs.executable, "-m", "venv", "--without-pip", str(folder)])
+        _link(
+            folder / "lib" / f"python{theirs.markers['python_version']}" / "site-packages", theirs
+        )
+        pip = [sys.executable, "-m", "pip", "--python", python, "--disable-pip-version-check"]
+        _call([*pip, "install", "--quiet", *requirements, *kept])
+    return python
+
+
+def _link(packages: Path, theirs: Interpreter) -> None:
+    # `addsitedir` also reads their .pth files, by which a build from source is found.
+    lines = [f"import site; site.addsitedir({path!a})\n" for path in theirs.path if path]
+    (packages / "theirs.pth").write_text("".join(lines))
+    # One by one, since our own torch may lie beside them.
+    for name in PACKAGES:
+        if not os.path.lexists(packages / name):
+            (packages / name).symlink_to(INSTALL_ROOT / name)
+
+
+def _call(command: list[str]) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise PreflightError(
+            f"The harness could not be set up beside that environment:\n{done.stderr[-_SHOWN:]}\n"
+            "fix: Let pip reach a package index, or install the harness in that environment"
+        )

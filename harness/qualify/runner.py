@@ -1,0 +1,127 @@
+"""One command of the harness, in fresh processes and under a deadline."""
+
+import json
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.config.keys import override
+from harness.errors import ExitCode
+from harness.launch.process_tree import interrupt_with_parent
+from harness.redact import redact_json
+from harness.training.checkpoint.storage import Folder
+
+_JOURNAL = ".finished.json"
+_CLEANUP_S = 40
+_SHOWN = 2000
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: str
+    code: int
+    seconds: float
+    message: str = ""
+    # Its result.json, if it wrote one.
+    result: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.result.get("metrics", {})
+
+
+class Runner:
+    """Runs commands in one environment.
+
+    Each finished run leaves a note until the suite has ended. A suite that was interrupted takes
+    those runs over, unless the arguments or the environment have changed.
+    """
+
+    def __init__(self, python: str, folder: Path, flags: list[str], shown_as: str) -> None:
+        """`flags` are Hydra's. `shown_as` is the interpreter that the user knows."""
+        self.folder = folder
+        self.environment: dict[str, Any] = {}
+        self.resumed = 0
+        self._python, self._shown_as, self._flags = python, shown_as, flags
+
+    def run(
+        self,
+        name: str,
+        command: str,
+        arguments: list[str],
+        deadline_s: float,
+        scratch: Folder | None = None,
+    ) -> Run:
+        """`scratch` is where the run keeps files outside its folder. Both start empty."""
+        folder = self.folder / name
+        asked = redact_json([command, arguments, self.environment])
+        with suppress(OSError, ValueError):
+            note = json.loads((folder / _JOURNAL).read_bytes())
+            if note["asked"] == asked:
+                self.resumed += 1
+                return Run(**note["run"])
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        if scratch:
+            scratch.remove()
+        run = self._execute(folder, [command, *self._flags, *arguments], deadline_s)
+        # A fault of the machine may have been mended by the time that the suite goes on.
+        if command != "doctor" and run.code != ExitCode.PREFLIGHT and run.code < 128:
+            (folder / _JOURNAL).write_text(json.dumps({"asked": asked, "run": asdict(run)}))
+        return run
+
+    def forget(self) -> None:
+        for note in self.folder.glob(f"*/*/{_JOURNAL}"):
+            note.unlink()
+
+    def _execute(self, folder: Path, arguments: list[str], deadline_s: float) -> Run:
+        log, began = folder / "console.log", time.monotonic()
+        with log.open("wb") as output:
+            child = subprocess.Popen(
+                [self._python, "-m", "harness", *arguments, override("output", folder)],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=interrupt_with_parent,
+            )
+        try:
+            code: int | None = child.wait(deadline_s)
+        except subprocess.TimeoutExpired:
+            code = None
+        finally:
+            _end(child)
+        result = self._result_in(folder)
+        if code is None:
+            code = ExitCode.DEADLINE
+            message = f"It did not end within deadline_s={deadline_s:g}. Its logs are in {folder}."
+        elif result:
+            message = (result["failure"] or {}).get("message", "")
+        else:
+            code = 128 - code if code < 0 else code or ExitCode.WORKER
+            last_words = log.read_text(errors="replace")[-_SHOWN:].strip().removeprefix("error: ")
+            message = last_words or f"It ended with code {code}, and left no result."
+        return Run(str(folder), code, time.monotonic() - began, message, result)
+
+    def _result_in(self, folder: Path) -> dict[str, Any]:
+        """A fix names the interpreter to mend, and that is never an overlay."""
+        with suppress(FileNotFoundError):
+            text = (folder / "result.json").read_text()
+            ours, theirs = (json.dumps(path)[1:-1] for path in (self._python, self._shown_as))
+            return json.loads(text.replace(ours, theirs))
+        return {}
+
+
+def _end(child: "subprocess.Popen[bytes]") -> None:
+    """After SIGINT a supervisor ends its workers and writes its result."""
+    child.send_signal(signal.SIGINT)
+    try:
+        child.wait(_CLEANUP_S)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        child.wait()

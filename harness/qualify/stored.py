@@ -1,0 +1,127 @@
+"""Reading results and baselines, and writing a baseline."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from harness.errors import InputError, NoBaselineError
+from harness.preflight.findings import Finding
+from harness.qualify.measured import FORMAT, CaseFigures, Measured
+from harness.qualify.suite import DEFAULT_DRIFT
+from harness.qualify.verdicts import Row, of_exit_code
+from harness.redact import redact_json
+from harness.result import SCHEMA
+from harness.units import format_bytes
+
+BASELINE = "baseline.json"
+_LARGEST = 20_000_000
+_NUMBERS = re.compile(r"\[\n\s+(-?\d[\d\s,.e+-]*)\]")
+
+
+@dataclass(frozen=True)
+class Side:
+    """One side of a comparison."""
+
+    measured: Measured
+    # How its own runs and checks went.
+    rows: list[Row]
+    preflight: list[Finding]
+
+
+def read_baseline(place: str) -> Measured:
+    path = _find(place)
+    if path is None:
+        raise NoBaselineError(
+            f"baseline={place} has no {BASELINE} or result.json. Make one on a release that you "
+            f"trust: `qualify suite=NAME save_baseline={place}`."
+        )
+    return _read(path).measured
+
+
+def read_candidate(place: str) -> Side:
+    path = _find(place)
+    if path is None:
+        raise InputError(f"candidate={place} has no result.json. Give the output folder of a run.")
+    return _read(path)
+
+
+def baseline_path(place: str) -> Path:
+    path = Path(place).expanduser()
+    return path if path.suffix == ".json" else path / BASELINE
+
+
+def write_baseline(measured: Measured, path: Path) -> None:
+    """With each list of numbers on one line, so that a change is easy to review."""
+    text = json.dumps(redact_json(measured.model_dump(exclude_none=True)), indent=2)
+    text = _NUMBERS.sub(lambda numbers: f"[{' '.join(numbers[1].split())}]", text)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(text + "\n")
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror}. `compare candidate=OUTPUT "
+            "save_baseline=DIR` saves it elsewhere, from the result."
+        ) from error
+
+
+def _find(place: str) -> Path | None:
+    path = Path(place).expanduser()
+    return next(filter(Path.is_file, (path, path / BASELINE, path / "result.json")), None)
+
+
+def _read(path: Path) -> Side:
+    try:
+        if (size := path.stat().st_size) > _LARGEST:
+            raise InputError(
+                f"{path} has {format_bytes(size)}, and no result has over {format_bytes(_LARGEST)}."
+            )
+        return _side(json.loads(path.read_bytes()), path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except (ValueError, RecursionError) as error:
+        problem = f"it is not valid JSON ({error})"
+    except KeyError as error:
+        problem = f"it has no {error}"
+    except (TypeError, AttributeError):
+        problem = "its values are not of the kinds that the harness writes"
+    raise InputError(
+        f"{path} is not a usable result or baseline: {problem}. Restore it, or make it again."
+    )
+
+
+def _side(keys: Any, path: Path) -> Side:
+    if keys.get("schema", SCHEMA) > SCHEMA or keys.get("baseline_format", FORMAT) > FORMAT:
+        raise InputError(f"{path} is from a newer harness. Upgrade this one to read it.")
+    if "baseline_format" in keys:
+        return Side(Measured.model_validate(keys), [], [])
+    findings = TypeAdapter(list[Finding]).validate_python(keys["preflight"])
+    if keys["command"] == "run":
+        return _of_run(keys, findings)
+    if "measured" not in (section := keys.get("qualify", {})):
+        raise InputError(
+            f"{path} is the result of `{keys['command']}`, and holds no measurements. "
+            "Give the output folder of `run` or `qualify`."
+        )
+    rows = TypeAdapter(list[Row]).validate_python(section["rows"])
+    return Side(Measured.model_validate(section["measured"]), rows, findings)
+
+
+def _of_run(keys: Any, findings: list[Finding]) -> Side:
+    """A lone run is a suite of one case. Its name is fixed, so that two recipes are told apart."""
+    code, failure = keys["exit_code"], keys["failure"] or {}
+    cases = {} if code else {"recipe": CaseFigures.of([keys], DEFAULT_DRIFT)}
+    row = Row(
+        case="recipe", check="run", verdict=of_exit_code(code), detail=failure.get("message", "")
+    )
+    return Side(
+        Measured(suite="run", environment=keys["environment"], cases=cases), [row], findings
+    )

@@ -1,0 +1,153 @@
+"""One case in one environment: its repeats, and the checks that follow them."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from harness.config.keys import override
+from harness.placement import Placement
+from harness.qualify.judge import loss_gap
+from harness.qualify.measured import CaseFigures
+from harness.qualify.runner import Run, Runner
+from harness.qualify.suite import Case, Check
+from harness.qualify.verdicts import Row, Verdict, of_exit_code
+from harness.training.checkpoint.storage import Folder, step_name
+from harness.units import plural
+
+# A resumed run repeats the same arithmetic on the same devices.
+_RESUME_GAP = 1e-6
+_NO_SHARED_FOLDER = "On a pod it needs train.checkpoint_root, a folder or URL that all hosts see."
+
+
+class Trial:
+    def __init__(
+        self, name: str, case: Case, runner: Runner, placement: Placement, shared: str | None
+    ) -> None:
+        """`case` has every default filled in. `shared` is a folder for checkpoints."""
+        self.name, self.case, self.runner = name, case, runner
+        self.runs: list[Run] = []
+        # Why it is not run, if so.
+        self.excuse = "It runs on one host only." if case.single_host and placement.hosts else ""
+        self._checked: dict[Check, Row] = {}
+        self._placement, self._shared = placement, shared
+        self._can_save = bool(shared) or placement.host_count == 1
+        workload = case.workload(placement.device)
+        self._halfway = (workload.steps or 0) // 2
+        self._arguments = list(workload.args)
+        if workload.steps:
+            self._arguments.append(f"train.steps={workload.steps}")
+        if workload.batch_per_device:
+            batch = workload.batch_per_device * placement.devices
+            self._arguments.append(f"train.batch_size={batch}")
+
+    @property
+    def wants_a_run(self) -> bool:
+        failed = any(run.code for run in self.runs)
+        return not (self.excuse or failed) and len(self.runs) < (self.case.repeats or 1)
+
+    @property
+    def passed(self) -> bool:
+        return self._run_row().verdict == "passed"
+
+    def run_once(self) -> Run:
+        label = f"run-{len(self.runs) + 1}"
+        saving = []
+        if self.case.saves and self._can_save:
+            saving = [f"train.checkpoint_every={self._halfway}", "train.checkpoint_keep=3"]
+        self.runs.append(self._run(label, *saving))
+        return self.runs[-1]
+
+    def check(self, check: Check) -> Row:
+        row = partial(Row, case=self.name, check=check)
+        if check != "eager" and not self._can_save:
+            self._checked[check] = row(verdict="skipped", detail=_NO_SHARED_FOLDER)
+            return self._checked[check]
+        run, verdict, detail = getattr(self, f"_check_{check}")()
+        if run.code:
+            verdict, detail = of_exit_code(run.code), run.message
+        self._checked[check] = row(verdict=verdict, detail=detail, seconds=run.seconds)
+        return self._checked[check]
+
+    def rows(self) -> list[Row]:
+        rows = [self._run_row()]
+        for metric, wanted in self.case.expect.items() if self.passed else ():
+            found = [run.metrics.get(metric) for run in self.runs]
+            other = next((value for value in found if value != wanted), wanted)
+            detail = f"It is {json.dumps(other)}, and the suite expects {json.dumps(wanted)}."
+            if other != wanted:
+                verdict: Verdict = "skipped" if other is None else "regression"
+                rows.append(
+                    Row(case=self.name, check=f"expect.{metric}", verdict=verdict, detail=detail)
+                )
+        for check in self.case.checks:
+            skipped = Row(
+                case=self.name, check=check, verdict="skipped", detail="It was not reached."
+            )
+            rows.append(self._checked.get(check, skipped))
+        return rows
+
+    def figures(self) -> CaseFigures:
+        return CaseFigures.of([run.result for run in self.runs], self.case.drift)
+
+    def _run_row(self) -> Row:
+        row = partial(Row, case=self.name, check="run", seconds=sum(r.seconds for r in self.runs))
+        if self.runs and (last := self.runs[-1]).code:
+            return row(verdict=of_exit_code(last.code), detail=last.message)
+        if self.excuse or self.wants_a_run:
+            return row(verdict="skipped", detail=self.excuse or "It was not reached.")
+        return row(verdict="passed", detail=f"{plural(len(self.runs), 'run')}.")
+
+    def _run(self, label: str, *more: str) -> Run:
+        if not self._shared:
+            return self._command(label, "run", [*self._arguments, *more])
+        root = self._root(label)
+        arguments = [*self._arguments, override("train.checkpoint_root", root), *more]
+        leads = self._placement.host_index == 0
+        return self._command(label, "run", arguments, Folder(root) if leads else None)
+
+    def _command(
+        self, label: str, command: str, arguments: list[str], scratch: Folder | None = None
+    ) -> Run:
+        name, deadline_s = f"{self.name}/{label}", self.case.deadline_s
+        assert deadline_s
+        return self.runner.run(name, command, arguments, deadline_s, scratch)
+
+    def _root(self, label: str) -> str:
+        if self._shared:
+            return f"{self._shared}/{self.name}/{label}"
+        return str(Path(self.runs[0].folder).with_name(label))
+
+    def _check_eager(self) -> tuple[Run, Verdict, str]:
+        # Under SPMD, batch norm sees the whole batch, as it does on one device.
+        spmd = self.runs[0].result["config"]["runtime"]["mode"] == "spmd"
+        devices = self._placement.host_count if spmd else self._placement.devices
+        batch = self.runs[0].result["config"]["train"]["batch_size"]
+        keys = {"runtime.backend": "eager", "runtime.device": "cpu", "runtime.devices": devices}
+        keys["train.batch_size"] = batch
+        run = self._run("eager", *(override(key, value) for key, value in keys.items()))
+        return run, *self._compare(run, 0, self.case.parity, "eager PyTorch's")
+
+    def _check_resume(self) -> tuple[Run, Verdict, str]:
+        saved = Folder(self._root("run-1")) / "checkpoints" / step_name(self._halfway)
+        run = self._run("resume", override("train.resume", saved))
+        return run, *self._compare(run, self._halfway, _RESUME_GAP, "those after a resume")
+
+    def _check_onnx(self) -> tuple[Run, Verdict, str]:
+        target = self.runs[0].result["config"]["recipe"]["_target_"]
+        arguments = [override("checkpoint", self._root("run-1")), override("trust", target)]
+        run = self._command("onnx", "export", arguments)
+        difference = run.metrics.get("max_difference", 0)
+        return run, "passed", f"onnxruntime agrees with the trained model to {difference:.1e}."
+
+    def _compare(self, other: Run, start: int, allowed: float, whose: str) -> tuple[Verdict, str]:
+        ours, theirs = (run.metrics.get("losses", []) for run in (self.runs[0], other))
+        if not ours:
+            return "bad input", "This recipe reports no losses, so leave the check out."
+        if len(ours[start:]) != len(theirs):
+            return (
+                "wrong result",
+                f"There are {len(ours[start:])} losses, and {len(theirs)} of {whose}.",
+            )
+        gap = loss_gap(theirs, ours[start:])
+        detail = f"The losses are up to {gap:.1e} from {whose}; {allowed:.1e} is allowed."
+        return "passed" if gap <= allowed else "wrong result", detail

@@ -1,0 +1,99 @@
+"""The rows of a report, and the one verdict that they come to."""
+
+from collections import Counter
+from typing import Literal, get_args
+
+from pydantic import BaseModel
+
+from harness.errors import ExitCode, HarnessError, error_from
+
+# The gravest first. What is certainly the candidate's fault precedes what `git bisect` skips.
+Verdict = Literal[
+    "wrong result",
+    "crash",
+    "timeout",
+    "regression",
+    "bug",
+    "bad input",
+    "bad set-up",
+    "not comparable",
+    "no baseline",
+    "skipped",
+    "inconclusive",
+    "improved",
+    "passed",
+]
+GRAVEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
+PASSES = ("improved", "passed")
+UNDECIDED = ("skipped", "inconclusive")
+
+# The exit code, and `failure.kind` in result.json.
+_FAILURES: dict[Verdict, tuple[ExitCode, str]] = {
+    "wrong result": (ExitCode.WRONG_RESULT, "wrong_result"),
+    "crash": (ExitCode.WORKER, "worker"),
+    "timeout": (ExitCode.DEADLINE, "deadline"),
+    "regression": (ExitCode.REGRESSION, "regression"),
+    "bug": (ExitCode.BUG, "bug"),
+    "bad input": (ExitCode.BAD_INPUT, "config"),
+    "bad set-up": (ExitCode.PREFLIGHT, "preflight"),
+    "not comparable": (ExitCode.UNDECIDED, "not_comparable"),
+    "no baseline": (ExitCode.UNDECIDED, "no_baseline"),
+    "skipped": (ExitCode.UNDECIDED, "skipped"),
+    "inconclusive": (ExitCode.UNDECIDED, "inconclusive"),
+}
+_MOST_NAMED = 8
+
+
+class Row(BaseModel):
+    case: str
+    # "run", one of the case's checks, or a metric.
+    check: str
+    verdict: Verdict
+    detail: str = ""
+    seconds: float = 0.0
+    # Of a noisy metric: the two geometric means, and two shares of the baseline's.
+    baseline: float | None = None
+    candidate: float | None = None
+    change: float | None = None
+    detectable: float | None = None
+
+    @property
+    def name(self) -> str:
+        return self.case if self.check == "run" else f"{self.case}.{self.check}"
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict not in PASSES + UNDECIDED
+
+
+def of_exit_code(code: int) -> Verdict:
+    if code == 0:
+        return "passed"
+    return next((verdict for verdict, (known, _) in _FAILURES.items() if known == code), "crash")
+
+
+def overall(rows: list[Row]) -> Verdict:
+    gravest = min((row.verdict for row in rows), key=GRAVEST_FIRST.index, default="skipped")
+    return "passed" if gravest in PASSES else "inconclusive" if gravest in UNDECIDED else gravest
+
+
+def tally(rows: list[Row]) -> str:
+    counts = Counter(row.verdict for row in rows)
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in GRAVEST_FIRST if counts[verdict])
+
+
+def failure(rows: list[Row], strict: bool) -> HarnessError | None:
+    verdict = overall(rows)
+    if verdict == "passed" or (verdict == "inconclusive" and not strict):
+        return None
+    blamed = [row for row in rows if row.failed] or [r for r in rows if r.verdict in UNDECIDED]
+    blamed.sort(key=lambda row: GRAVEST_FIRST.index(row.verdict))
+    lines = [f"{row.name}: {row.verdict}. {row.detail}" for row in blamed[:_MOST_NAMED]]
+    lines += [f"And {len(blamed) - _MOST_NAMED} more."] if len(blamed) > _MOST_NAMED else []
+    code, kind = _FAILURES[verdict]
+    return error_from(kind, code, "\n".join(lines))
+
+
+def of_error(error: HarnessError) -> Verdict:
+    by_kind = (verdict for verdict, (_, kind) in _FAILURES.items() if kind == error.kind)
+    return next(by_kind, of_exit_code(error.exit_code))
