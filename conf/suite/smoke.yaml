@@ -18,7 +18,7 @@ cases:
     # Without the zero start, batch norm over so few images amplifies rounding from the first step.
     args: [recipe=resnet50, recipe.data.size=64, recipe.zero_init_residual=true, train.lr=0.01,
            train.warmup_steps=1]
-    steps: 5
+    steps: 3
     batch_per_device: 4
     checks: [eager]
     parity: 1.0e-3

@@ -1,0 +1,87 @@
+"""The real command: start-up, recovery and shutdown."""
+
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.servers import command, eventually
+from tests.support import run_harness
+
+TINY = ("recipe.model=null", "recipe.slots=4", "recipe.prefill_chunk=32")
+LONG = {"max_tokens": 110, "ignore_eos": True}
+REQUESTS = [
+    {"prompt": f"Request {number}", "temperature": number % 2, "seed": number, **LONG}
+    for number in range(12)
+]
+
+
+def test_the_smoke_recipe_checks_itself_over_two_devices_and_exits(tmp_path):
+    metrics = run_harness(tmp_path, "recipe=gptj_smoke", "runtime.devices=2").metrics
+    assert (metrics["compiles_after_warmup"], metrics["cpu_fallbacks"]) == (0, [])
+    assert metrics["requests_completed"] == 40
+    assert len({tuple(tokens) for tokens in metrics["greedy_tokens"]}) == 8
+
+
+def test_a_port_in_use_and_an_absent_redis_are_named_before_any_weight_is_read(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port, silent = taken.getsockname()[1], closed.getsockname()[1]
+        keys = [f"serve.port={port}", f"serve.queue=redis://127.0.0.1:{silent}"]
+        done = run_harness(tmp_path, "recipe=gptj_smoke", *keys)
+    assert done.code == 3
+    assert "in use" in done.finding("services.port")["found"]
+    assert f"redis-server --port {silent}" in done.finding("services.queue")["fix"]
+    assert not (tmp_path / "model").exists()
+
+
+def test_kills_and_a_hang_change_no_reply_and_sigterm_drains(tmp_path):
+    with command(tmp_path, *TINY, "watchdog.step_s=3") as server, ThreadPoolExecutor(12) as pool:
+
+        def begin():
+            asks = [server.text, server.streamed_text] * 6
+            replies = [pool.submit(ask, **keys) for ask, keys in zip(asks, REQUESTS, strict=True)]
+            eventually(lambda: server.metric("harness_sequences_waiting") >= 4)
+            return replies
+
+        wanted = [reply.result() for reply in begin()]
+        listening = [p for p in server.processes() for c in p.net_connections() if not c.raddr]
+        assert listening == server.processes()[:1]
+        for blow in (signal.SIGKILL, signal.SIGSEGV, signal.SIGSTOP):
+            replies = begin()
+            server.engine().send_signal(blow)
+            eventually(lambda: server.health() == 503)
+            assert server.http.get("/live").status_code == 200
+            assert [reply.result() for reply in replies] == wanted
+        replies = begin()
+        eventually(lambda: server.metric("harness_sequences_waiting") == 8 or replies[0].done())
+        server.process.terminate()
+        assert [reply.result() for reply in replies] == wanted
+        done = server.finished()
+    metrics = done.result["metrics"]
+    assert (done.code, metrics["restarts"], metrics["requests_completed"]) == (143, 3, 60)
+    assert metrics["compiles_after_warmup"] == 0
+    assert metrics["latency_p50_ms"] > metrics["first_token_p50_ms"] > 0
+    assert all(cause in done.text for cause in ("SIGKILL", "SIGSEGV", "watchdog.step_s"))
+
+
+def test_past_the_budget_waiting_requests_get_an_error_and_the_exit_code_is_4(tmp_path):
+    keys = ("runtime.backend=eager", "watchdog.restarts=0")
+    with command(tmp_path, *TINY, *keys) as server, ThreadPoolExecutor(1) as pool:
+        engine = server.engine()
+        engine.suspend()
+        waiting = pool.submit(server.post, "/v1/completions", **REQUESTS[0])
+        eventually(lambda: server.metric("harness_sequences_running"))
+        engine.kill()
+        assert (waiting.result().status_code, "too often" in waiting.result().text) == (503, True)
+        done = server.finished()
+    assert (done.code, done.result["failure"]["kind"]) == (4, "worker")
+
+
+@pytest.mark.parametrize(("key", "status"), [("null", "warn"), ("a-key", "ok")])
+def test_binding_wider_without_a_key_warns(tmp_path, key, status):
+    keys = ["serve.host=0.0.0.0", f"serve.api_key={key}", "preflight.probe=false"]
+    done = run_harness(tmp_path, "doctor", "recipe=gptj_smoke", *keys)
+    assert done.finding("services.exposure")["status"] == status
+    assert "a-key" not in (tmp_path / "result.json").read_text()
