@@ -1,0 +1,138 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from harness.config.compose import compose
+from harness.qualify.config import QualifyConfig
+from harness.qualify.judge import judge
+from harness.qualify.noise import GATES, shift
+from harness.qualify.verdicts import Row, failure, overall
+from tests.qualify.figures import CONDITIONS, case, measured
+
+STEADY = [100, 100.5, 99.5, 100.2]
+
+
+def verdicts(baseline, candidate):
+    rows = judge(measured({"a": baseline}), measured({"a": candidate}), {"a"})
+    return {row.check: row.verdict for row in rows}
+
+
+def noisy_suite(random, slowdown=1.0):
+    """As many cases and repeats as `release` has, with 2% noise on four figures of each."""
+    suite = compose("qualify", QualifyConfig, ["suite=release"]).suite
+    metrics = ("step_ms", "trace_ms", "compile_s", "peak_rss_mb")
+
+    def make(slowdown=slowdown):
+        cases = {}
+        for name in suite.cases:
+            samples = {m: list(100 * random.normal(1, 0.02, suite.repeats)) for m in metrics}
+            if name == "dlrm":
+                samples["step_ms"] = [value * slowdown for value in samples["step_ms"]]
+            cases[name] = case(samples=samples)
+        return measured(cases)
+
+    return make
+
+
+def test_a_slowdown_of_a_tenth_is_caught_and_an_unchanged_suite_is_not():
+    make = noisy_suite(np.random.default_rng(0))
+    caught = alarms = 0
+    for _ in range(1000):
+        baseline = make(1.0)
+        alarms += overall(judge(baseline, make(1.0), set())) == "regression"
+        rows = {row.name: row.verdict for row in judge(baseline, make(1.1), set())}
+        caught += rows["dlrm.step_ms"] == "regression"
+    print(f"caught {caught}, false alarms {alarms}, of 1000")
+    assert caught >= 950 and alarms <= 10
+
+
+def test_the_detectable_change_is_the_t_tests_bound():
+    before, after = [100, 108, 95, 103], [104, 97, 110]
+    test = stats.ttest_ind(np.log(after), np.log(before), alternative="greater")
+    bound = (
+        np.log(after).mean() - np.log(before).mean() - test.confidence_interval(1 - 0.01 / 5).low
+    )
+    found = shift(before, after, GATES["step_ms"], comparisons=5)
+    assert math.log1p(found.detectable) == pytest.approx(bound)
+
+
+@pytest.mark.parametrize(
+    ("metric", "before", "after", "verdict"),
+    [
+        ("step_ms", STEADY, [value * 1.02 for value in STEADY], "passed"),
+        ("step_ms", [100] * 3, [102.9] * 3, "passed"),
+        ("step_ms", STEADY, [value * 1.05 for value in STEADY], "regression"),
+        ("step_ms", STEADY, [value * 0.8 for value in STEADY], "improved"),
+        ("tokens_per_s", STEADY, [value * 0.8 for value in STEADY], "regression"),
+        ("step_ms", [90, 100, 110, 100], [95, 120, 100, 115], "inconclusive"),
+        ("step_ms", [90, 100, 110, 100], [195, 220, 200, 215], "regression"),
+        ("step_ms", [100], [200], "inconclusive"),
+        ("step_ms", STEADY, [200], "regression"),
+        ("step_ms", [1e-30, 1e30], [1], "inconclusive"),
+    ],
+)
+def test_floor_cap_and_direction(metric, before, after, verdict):
+    assert verdicts(case(samples={metric: before}), case(samples={metric: after})) == {
+        metric: verdict
+    }
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict"),
+    [
+        ({"counts": {"compiles": 2}}, {"counts": {"compiles": 3}}, "regression"),
+        ({"counts": {"compiles": 2}}, {"counts": {"compiles": 1}}, "improved"),
+        ({"counts": {"compiles": 2}}, {}, "skipped"),
+        ({"samples": {"step_ms": STEADY}}, {}, "skipped"),
+        ({"cpu_fallbacks": ["a"]}, {"cpu_fallbacks": ["b"]}, "regression"),
+        ({"cpu_fallbacks": ["a"]}, {"cpu_fallbacks": []}, "improved"),
+        ({"greedy_tokens": [[1, 2]]}, {"greedy_tokens": [[1, 3]]}, "wrong result"),
+        ({"losses": [2, 1]}, {"losses": [2, 1.009]}, "passed"),
+        ({"losses": [2, 1]}, {"losses": [2, 0.98]}, "wrong result"),
+        ({"losses": [2, 1]}, {"losses": [2]}, "wrong result"),
+    ],
+)
+def test_exact_figures(before, after, verdict):
+    assert list(verdicts(case(**before), case(**after)).values()) == [verdict]
+
+
+@pytest.mark.parametrize("key", CONDITIONS)
+def test_unlike_runs_are_refused_with_the_difference(key):
+    other = case(conditions=CONDITIONS | {key: "other"}, counts={"compiles": 9})
+    [row] = judge(measured({"a": case()}), measured({"a": other}), {"a"})
+    assert (row.verdict, row.detail.startswith(f'{key} is "other", and was')) == (
+        "not comparable",
+        True,
+    )
+    assert failure([row], strict=False).exit_code == 8
+
+
+def test_another_chip_is_refused_and_another_version_is_not():
+    [row] = judge(measured({"a": case()}, chip="v3"), measured({"a": case()}), {"a"})
+    assert row.detail == 'chip is "v4", and was "v3" in the baseline.'
+    older = measured({"a": case(losses=[1])}, packages={"torch_xla": "2.8.1"})
+    assert overall(judge(older, measured({"a": case(losses=[1])}), {"a"})) == "passed"
+
+
+def test_a_case_that_one_side_lacks_never_passes():
+    rows = judge(measured({"old": case()}), measured({"new": case()}), {"new"})
+    assert {row.case: row.verdict for row in rows} == {"new": "no baseline", "old": "skipped"}
+
+
+@pytest.mark.parametrize(
+    ("found", "lenient", "strict"),
+    [
+        (["passed", "improved"], 0, 0),
+        (["passed", "inconclusive"], 0, 8),
+        (["passed", "skipped"], 0, 8),
+        (["no baseline", "passed"], 8, 8),
+        (["bad input", "regression", "not comparable"], 7, 7),
+        (["timeout", "crash"], 4, 4),
+    ],
+)
+def test_exit_codes(found, lenient, strict):
+    rows = [Row(case="a", check="run", verdict=verdict) for verdict in found]
+    codes = [getattr(failure(rows, is_strict), "exit_code", 0) for is_strict in (False, True)]
+    assert codes == [lenient, strict]
