@@ -64,7 +64,8 @@ class ModelRunner:
 
     def warm_up(self, beat: Callable[[], None]) -> None:
         """Compile every program, on rows of padding. One layer stands for all."""
-        first = [next(iter(self.layers))]
+        # Twice, because lazy tracing tells a block's result from the embedding's.
+        first = [next(iter(self.layers))] * 2
         for shape in self.shapes.buckets:
             hidden = self._forward(shape, {}, first)
             self._logits(hidden, None)

@@ -87,6 +87,6 @@ def test_the_queue_is_bounded_holds_json_and_expires(oracle, store):
             assert one.post("/v1/completions", prompt="c").status_code == 429
             prompts = [json.loads(fields[b"order"])["prompt"] for _, fields in client.xrange(work)]
             assert prompts == [oracle.encode("a")] * 4 + [oracle.encode("b")] * 4
-            assert all(client.pttl(key) > 0 for key in client.keys())
+            assert all(client.pttl(key) > 0 for key in client.scan_iter())
         assert all(isinstance(reply.result(), str) for reply in replies)
         assert client.xlen(work) == 0

@@ -53,8 +53,7 @@ class Folder:
             return file.read()
 
     def write(self, name: str, data: bytes) -> None:
-        if self.local:
-            self.fs.makedirs(self.path, exist_ok=True)
+        self.fs.makedirs(self.path, exist_ok=True)
         with self.fs.open(f"{self.path}/{name}", "wb") as file:
             file.write(data)
             if self.local:  # a pre-empted machine does not write back its page cache

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -45,4 +46,6 @@ def main(torch, *overrides):
 
 
 if __name__ == "__main__":
+    # A job in the background of a shell inherits SIGINT as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     main(*sys.argv[1:])

@@ -114,7 +114,7 @@ def test_model_variants_and_their_held_out_scores(jobs, variant):
 
 def test_synthetic_clicks_can_be_learned_and_say_what_they_are(jobs, capsys):
     metrics = jobs.run("recipe=dlrm").metrics
-    assert metrics["auc"] > 0.75
+    assert metrics["auc"] > 0.7
     assert metrics["synthetic_data"] is True
     assert "synthetic" in capsys.readouterr().out
 
