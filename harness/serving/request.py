@@ -35,6 +35,7 @@ class Model:
     eos_ids: list[int]
     bos_id: int | None
     dtype: str
+    quantize: str | None
     slots: int
     copies: int
     tensor_parallel: int

@@ -108,6 +108,7 @@ class GptjSpec(RecipeSpec):
             "eos_ids": list(model.eos_ids),
             "bos_id": model.bos_id,
             "dtype": settings.dtype,
+            "quantize": self.quantize,
             "tensor_parallel": settings.tensor_parallel,
             "copies": settings.copies,
             "slots": settings.shapes.slots * settings.copies,

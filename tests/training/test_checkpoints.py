@@ -149,7 +149,7 @@ def test_another_batch_size_goes_on_from_the_same_sample(jobs, original, capsys)
 
 def test_checkpoints_at_a_url(jobs, unbroken, tmp_path):
     # A file system that is not the local one, and so is written to as an object store is.
-    root = f"train.checkpoint_root='dir::file://{tmp_path}'"
+    root = f"train.checkpoint_root='simplecache::file://{tmp_path}'"
     job = [*JOB, *EAGER, *devices(2), root, "train.checkpoint_every=4"]
     assert jobs.run(*job, "train.steps=12").error is None
     assert steps_saved(tmp_path) == [8, 12]

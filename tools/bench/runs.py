@@ -1,4 +1,4 @@
-"""What the training benchmarks share."""
+"""What the benchmarks share."""
 
 import json
 import subprocess

@@ -32,7 +32,7 @@ _OUTAGE = (RedisError, OSError)
 
 def queue_name(model: Model) -> str:
     """Servers share work only if they would give the same answers."""
-    traits = (Path(model.name).name, model.dtype, model.context, model.vocabulary)
+    traits = (Path(model.name).name, model.dtype, model.quantize, model.context, model.vocabulary)
     return hashlib.sha256(repr(traits).encode()).hexdigest()[:12]
 
 

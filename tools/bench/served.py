@@ -1,0 +1,46 @@
+"""What the serving benchmarks share: random GPT-J models, and the tests' handle on a server."""
+
+import json
+import shutil
+import sys
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from runs import BENCH
+from safetensors.torch import save_file
+
+from recipes.gptj.architecture import Architecture
+from recipes.gptj.weights.config import gptj_config
+from recipes.gptj.weights.layout import stored_name, stored_shape
+
+sys.path.append(str(BENCH.parent.parent))
+from tests.servers import Redis, command, eventually
+
+__all__ = ["FULL", "PYTHIA", "SMALL", "Redis", "command", "eventually", "write_gptj"]
+
+PYTHIA = "EleutherAI/pythia-70m"
+_SHARED = {"family": "gptj", "vocabulary": 50400, "context": 2048, "eos_ids": (50256,)}
+SMALL = Architecture(layers=8, width=768, heads=12, mlp_width=3072, rotary_size=32, **_SHARED)
+FULL = Architecture(layers=28, width=4096, heads=16, mlp_width=16384, rotary_size=64, **_SHARED)
+
+
+def write_gptj(folder: Path, model: Architecture, dtype: torch.dtype) -> int:
+    """A shard for each layer, with GPT-2's tokenizer. Returns the bytes of the weights."""
+    folder.mkdir(parents=True)
+    generator, files, shapes = torch.Generator().manual_seed(0), {}, model.shapes()
+    by_layer = groupby(shapes, lambda name: name.split(".")[:2] if "layers" in name else None)
+    for number, (_, names) in enumerate(by_layer):
+        tensors = {}
+        for name in names:
+            values = torch.empty(stored_shape(model, name, shapes[name]))
+            values.uniform_(-0.04, 0.04, generator=generator).add_(name.endswith("norm.weight"))
+            tensors[stored_name("gptj", name)] = values.to(dtype)
+        save_file(tensors, folder / f"part-{number}.safetensors", metadata={"format": "pt"})
+        files |= dict.fromkeys(tensors, f"part-{number}.safetensors")
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (folder / "config.json").write_text(json.dumps(gptj_config(model)))
+    shutil.copy(hf_hub_download("openai-community/gpt2", "tokenizer.json"), folder)
+    return model.parameters * dtype.itemsize
