@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.language_models import pythia_folder
 from tests.servers import command, eventually
 from tests.support import run_harness
 
@@ -85,3 +86,15 @@ def test_binding_wider_without_a_key_warns(tmp_path, key, status):
     done = run_harness(tmp_path, "doctor", "recipe=gptj_smoke", *keys)
     assert done.finding("services.exposure")["status"] == status
     assert "a-key" not in (tmp_path / "result.json").read_text()
+
+
+def test_the_readmes_example_gives_the_text_of_transformers(tmp_path):
+    from transformers import pipeline
+
+    folder, prompt = pythia_folder(), "The capital of France is"
+    [wanted] = pipeline("text-generation", str(folder), dtype="float32")(
+        prompt, max_new_tokens=16, do_sample=False, return_full_text=False
+    )
+    keys = ("recipe.dtype=fp32", "recipe.slots=1", "recipe.context=32")
+    with command(tmp_path, f"recipe.model='{folder}'", *keys) as server:
+        assert server.text(prompt=prompt, temperature=0) == wanted["generated_text"]
