@@ -36,6 +36,7 @@ def memory_of(server) -> tuple[int, int]:
 
 def serve(folder: Path, model: Path, offload: str | None) -> tuple[int, int, float, str]:
     keys = [f"recipe.{key}={value}" for key, value in KEYS.items()]
+    keys += ["watchdog.step_s=1800"]
     keys += [f"recipe.offload={offload or 'null'}", f"recipe.offload_folder={folder}"]
     samples, done, began = [], threading.Event(), time.monotonic()
     with command(
@@ -50,7 +51,8 @@ def serve(folder: Path, model: Path, offload: str | None) -> tuple[int, int, flo
         threading.Thread(target=sample, daemon=True).start()
         server.wait_until_healthy(3600)
         ready_s = time.monotonic() - began
-        text = server.text(prompt="Hello, my name is", max_tokens=4, temperature=0)
+        server.http.timeout = None
+        text = server.text(prompt="Hello, my name is", max_tokens=2, temperature=0)
         done.set()
     return *map(max, zip(*samples, strict=True)), ready_s, text
 
