@@ -28,7 +28,9 @@ def test_a_command_gets_past_its_config(words, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)  # so that what --config-dir adds is undone
     name = words.pop(0) if words[0] in COMMANDS else "run"
     jobs = []
-    for_each_job(COMMANDS[name], import_module(f"harness.commands.{name}").Config, words, jobs.append)
+    for_each_job(
+        COMMANDS[name], import_module(f"harness.commands.{name}").Config, words, jobs.append
+    )
     assert jobs
 
 
@@ -49,7 +51,9 @@ def test_the_readme_lists_every_page():
 def test_the_table_of_gates_is_the_codes():
     lines = (ROOT / "docs" / "qualify.md").read_text().splitlines()
     for name, gate in GATES.items():
-        assert any(f"`{name}`" in ln and f"| {gate.floor:.0%} | {gate.cap:.0%} |" in ln for ln in lines)
+        assert any(
+            f"`{name}`" in ln and f"| {gate.floor:.0%} | {gate.cap:.0%} |" in ln for ln in lines
+        )
 
 
 def test_the_example_suite_is_shown_as_it_is_and_passes(tmp_path):

@@ -14,6 +14,9 @@ recipe:
   slots: 4
   prefill_chunk: 16
 
+watchdog:
+  restarts: 0  # a crash is a failure here
+
 serve:
   port: 0
   self_check: true

@@ -1,14 +1,15 @@
 """`qualify`: a suite of runs, and one verdict."""
 
 from harness.console import say
-from harness.errors import HarnessError
+from harness.errors import HarnessError, NoBaselineError
 from harness.preflight.static import examine
 from harness.qualify.campaign import Campaign, run_trials, tell
-from harness.qualify.conclusion import conclude, record
+from harness.qualify.conclusion import conclude, record_stop
 from harness.qualify.config import QualifyConfig
 from harness.qualify.judge import unlike_hardware
 from harness.qualify.measured import Measured
-from harness.qualify.stored import Side, read_baseline
+from harness.qualify.reports import remove_reports
+from harness.qualify.stored import read_baseline
 from harness.qualify.verdicts import Row
 from harness.result import Result
 from harness.signals import Signalled, interruption
@@ -19,13 +20,19 @@ Config = QualifyConfig
 
 def execute(config: QualifyConfig, result: Result) -> None:
     assert config.suite
-    placement = examine(config).placement
+    try:
+        placement = examine(config).placement
+    except HarnessError as error:
+        result.claim()
+        record_stop(result, result.output, None, error)
+        raise
     result.claim(placement.host_index)
     # The hosts of a pod may share the folder.
     folder = result.output / (f"host-{placement.host_index}" if placement.host_index else "")
-    candidate = other = baseline = None
+    remove_reports(folder)
+    candidate = other = None
     try:
-        baseline = read_baseline(config.baseline) if config.baseline else None
+        baseline = _stored_baseline(config)
         candidate = Campaign(config, placement, folder / "cases", config.python)
         if config.baseline_python:
             other = Campaign(config, placement, folder / "baseline", config.baseline_python)
@@ -35,21 +42,33 @@ def execute(config: QualifyConfig, result: Result) -> None:
             run_trials(candidate, other)
     except (HarnessError, Signalled) as stop:
         again = f"The same command with output={config.output} goes on from here."
-        error = interruption(stop.number, again) if isinstance(stop, Signalled) else stop
-        side = candidate.side() if candidate else Side(Measured(suite=config.suite.name), [], [])
-        record(result, folder, side, None, error)
-        raise error from None
-    side = candidate.side()
-    if resumed := candidate.runner.resumed + (other.runner.resumed if other else 0):
+        cause = interruption(stop.number, again) if isinstance(stop, Signalled) else stop
+        record_stop(result, folder, candidate.side() if candidate else None, cause)
+        raise cause from None
+    runners = [campaign.runner for campaign in (candidate, other) if campaign]
+    if resumed := sum(runner.resumed for runner in runners):
         say(f"Took over {plural(resumed, 'run')} from before the interruption.")
-    candidate.runner.forget()
+    for runner in runners:
+        runner.forget()
+    lacking = []
     if other:
-        other.runner.forget()
         baseline = other.side().measured
-        side.rows.extend(_blame_baseline(row) for row in other.side().rows if row.failed)
-    elif baseline and config.only:
+        lacking = [_lacking(row) for row in other.side().rows if row.failed and row.check == "run"]
+    conclude(config, result, folder, candidate.side(), baseline, lacking)
+
+
+def _stored_baseline(config: QualifyConfig) -> Measured | None:
+    if not config.baseline:
+        return None
+    baseline = read_baseline(config.baseline)
+    if not baseline.cases.keys() & config.cases().keys():
+        raise NoBaselineError(
+            f"baseline={config.baseline} has none of these cases, but "
+            f"{', '.join(baseline.cases) or 'none at all'}. Give one that this suite has made."
+        )
+    if config.only:
         baseline.cases = {name: c for name, c in baseline.cases.items() if name in config.only}
-    conclude(config, result, folder, side, baseline)
+    return baseline
 
 
 def _is_cleared(candidate: Campaign, other: Campaign | None, baseline: Measured | None) -> bool:
@@ -63,6 +82,6 @@ def _is_cleared(candidate: Campaign, other: Campaign | None, baseline: Measured 
     return not (baseline and unlike_hardware(baseline.environment, candidate.environment))
 
 
-def _blame_baseline(row: Row) -> Row:
-    detail = f"With baseline_python: {row.verdict}. {row.detail}"
-    return Row(case=row.case, check=f"baseline.{row.check}", verdict="no baseline", detail=detail)
+def _lacking(row: Row) -> Row:
+    detail = f"{row.verdict.capitalize()}: {row.detail}"
+    return Row(case=row.case, check="baseline_python", verdict="no baseline", detail=detail)

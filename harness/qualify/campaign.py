@@ -1,6 +1,8 @@
 """A whole suite, in the candidate's environment and perhaps in a baseline's too."""
 
 import argparse
+import hashlib
+import socket
 import sys
 from datetime import datetime, timezone
 from pathlib import Path
@@ -36,8 +38,11 @@ class Campaign:
         shown = theirs.executable if theirs else sys.executable
         started = overlay_python(theirs) if theirs and shown != sys.executable else shown
         self.runner = Runner(started, folder, _hydra_flags(), shown)
+        self.runner.notes_failures = not placement.hosts
         root = config.train.checkpoint_root
-        shared = root and f"{root}/qualify-{Path(config.output).name}/{folder.name}"
+        # The same on all hosts of a slice, which runs one suite at a time, and on no other.
+        owner = hashlib.sha256(repr(placement.hosts or socket.gethostname()).encode()).hexdigest()
+        shared = root and f"{root}/qualify-{owner[:12]}/{folder.name}"
         self.trials = [
             Trial(name, case, self.runner, placement, shared)
             for name, case in config.cases().items()

@@ -1,5 +1,6 @@
 """From one or two sides to the verdict, the reports and a new baseline."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness.console import say, warn
@@ -10,6 +11,7 @@ from harness.qualify.judge import judge
 from harness.qualify.measured import Measured
 from harness.qualify.reports import Report, command_line, show, write_reports
 from harness.qualify.stored import Side, baseline_path, write_baseline
+from harness.qualify.verdicts import Row
 from harness.result import Result
 
 
@@ -18,25 +20,17 @@ def record(
     folder: Path,
     candidate: Side,
     baseline: Measured | None,
-    stopped_by: HarnessError | None = None,
+    more: Sequence[Row] = (),
+    interrupted: bool = False,
 ) -> Report:
-    """Judge, fill in the result, and write the reports to `folder`."""
-    rows = list(candidate.rows)
+    """Judge, fill in the result, and write the reports. `more` are not the candidate's rows."""
+    rows = [*candidate.rows, *more]
     if baseline and candidate.measured.environment.devices:
         rows += judge(baseline, candidate.measured, {row.case for row in rows})
     cases = list(dict.fromkeys(row.case for row in rows))
     rows.sort(key=lambda row: cases.index(row.case))
-    if stopped_by and stopped_by.kind != "signal":
-        verdict = verdicts.of_error(stopped_by)
-        rows.append(
-            verdicts.Row(
-                case=result.command, check="run", verdict=verdict, detail=stopped_by.message
-            )
-        )
     report = Report(
-        verdict="interrupted"
-        if stopped_by and stopped_by.kind == "signal"
-        else verdicts.overall(rows),
+        verdict="interrupted" if interrupted else verdicts.overall(rows),
         rows=rows,
         candidate=candidate.measured,
         baseline=baseline,
@@ -59,22 +53,44 @@ def record(
     return report
 
 
+def record_stop(result: Result, folder: Path, candidate: Side | None, error: HarnessError) -> None:
+    """The reports of a command that did not come to its verdict."""
+    side = candidate or Side(Measured(suite=result.command), [], [])
+    row = Row(
+        case=result.command, check="run", verdict=verdicts.of_error(error), detail=error.message
+    )
+    interrupted = error.kind == "signal"
+    record(result, folder, side, None, [] if interrupted else [row], interrupted)
+
+
 def conclude(
-    config: Judging, result: Result, folder: Path, candidate: Side, baseline: Measured | None
+    config: Judging,
+    result: Result,
+    folder: Path,
+    candidate: Side,
+    baseline: Measured | None,
+    more: Sequence[Row] = (),
 ) -> None:
-    report = record(result, folder, candidate, baseline)
+    report = record(result, folder, candidate, baseline, more)
     show(report)
     say(f"The report is {folder / 'report.html'}")
-    if config.save_baseline:
-        _save(candidate, baseline_path(config.save_baseline))
     # With nothing measured, there is nothing for a skip to be an exception to.
-    if error := verdicts.failure(report.rows, config.strict or not candidate.measured.cases):
+    error = verdicts.failure(report.rows, config.strict or not candidate.measured.cases)
+    if config.save_baseline:
+        try:
+            _save(candidate, report, baseline_path(config.save_baseline))
+        except HarnessError as refusal:
+            if not error:
+                raise
+            warn(refusal.message)
+    if error:
         raise error
 
 
-def _save(candidate: Side, path: Path) -> None:
-    """A verdict against the old baseline is no obstacle: saving is how a change is accepted."""
-    if not candidate.measured.cases or any(row.failed for row in candidate.rows):
+def _save(candidate: Side, report: Report, path: Path) -> None:
+    """Being slower than the old baseline is no obstacle: saving is how that is accepted."""
+    failed = any(row.failed for row in candidate.rows) or report.verdict == "wrong result"
+    if failed or not candidate.measured.cases:
         warn(f"{path} is not written, because a case did not pass.")
         return
     write_baseline(candidate.measured, path)

@@ -1,5 +1,6 @@
 """The keys of `qualify` and `compare`. Their meanings are in `conf/`."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class CompareConfig(Judging):
     candidate: Text
 
     @model_validator(mode="after")
-    def _has_work(self) -> "CompareConfig":
+    def _spares_the_candidate(self) -> "CompareConfig":
         self.refuse_as_output("candidate", self.candidate)
         return self
 
@@ -67,8 +68,8 @@ class QualifyConfig(Judging, JobConfig):
     def cases(self) -> dict[str, Case]:
         """With the suite's defaults and the user's keys filled in. A case's own keys come last."""
         assert self.suite
-        # The suite's preflight has probed the devices, and a cache would hide the compiles.
-        given = ["preflight.probe=false", "runtime.compile_cache=false"]
+        # The suite's preflight has probed. A cache would hide compiles, and a restart a crash.
+        given = ["preflight.probe=false", "runtime.compile_cache=false", "watchdog.restarts=0"]
         shared = [*self.suite.args, *self.changed_keys(), *given]
         return {
             name: case.model_copy(
@@ -83,7 +84,12 @@ class QualifyConfig(Judging, JobConfig):
         }
 
     def changed_keys(self) -> list[str]:
-        """Those of a run that differ from its defaults, as arguments."""
+        """Those of a run that were typed or differ from its defaults, as arguments."""
+        typed = {word.lstrip("+").partition("=")[0] for word in sys.argv[1:]}
         defaults = dotted(compose("config", JobConfig, []).model_dump(include=_PASSED_ON))
         ours = dotted(self.model_dump(include=_PASSED_ON))
-        return [override(key, value) for key, value in ours.items() if value != defaults[key]]
+        return [
+            override(key, value)
+            for key, value in ours.items()
+            if key in typed or value != defaults[key]
+        ]

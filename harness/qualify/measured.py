@@ -53,6 +53,7 @@ class CaseFigures(Stored):
         conditions |= {
             key: first[key] for key in ("execution", "resumed_from_step") if key in first
         }
+        conditions["devices"] = results[0]["environment"].get("devices")
         fallbacks = {name for run in runs for name in run.get("cpu_fallbacks", ())}
         samples = {name: [_short(run[name]) for run in runs if run.get(name)] for name in GATES}
         return cls(

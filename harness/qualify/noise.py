@@ -10,6 +10,7 @@ from harness.qualify.verdicts import Verdict
 
 # The chance that noise alone fails a whole suite, before the floors lower it further.
 FALSE_ALARMS = 0.01
+CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Gate:
     # Machines drift between days in ways that one day's repeats do not show. So no change below
     # this share counts, however steady the samples are.
     floor: float
-    # A pass means that a change of this share would have been seen.
+    # A pass rules out a loss of this share, with `CONFIDENCE`.
     cap: float
     higher_is_better: bool = False
 
@@ -57,7 +58,8 @@ def shift(baseline: list[float], candidate: list[float], gate: Gate, comparisons
     error = math.sqrt(squares / freedom * (1 / len(baseline) + 1 / len(candidate)))
     band = max(math.log1p(gate.floor), -float(stdtrit(freedom, FALSE_ALARMS / comparisons)) * error)
     worse_by = before - after if gate.higher_is_better else after - before
-    verdict: Verdict = "inconclusive" if band > math.log1p(gate.cap) else "passed"
+    at_worst = worse_by + float(stdtrit(freedom, CONFIDENCE)) * error
+    verdict: Verdict = "inconclusive" if max(band, at_worst) > math.log1p(gate.cap) else "passed"
     if abs(worse_by) > band:
         verdict = "regression" if worse_by > 0 else "improved"
     # With very few samples the band can be too wide for a float.

@@ -18,6 +18,7 @@ from harness.result import SCHEMA
 from harness.units import format_bytes
 
 BASELINE = "baseline.json"
+_RESULT = "result.json"
 _LARGEST = 20_000_000
 _NUMBERS = re.compile(r"\[\n\s+(-?\d[\d\s,.e+-]*)\]")
 
@@ -33,7 +34,7 @@ class Side:
 
 
 def read_baseline(place: str) -> Measured:
-    path = _find(place)
+    path = _find(place, BASELINE, _RESULT)
     if path is None:
         raise NoBaselineError(
             f"baseline={place} has no {BASELINE} or result.json. Make one on a release that you "
@@ -43,7 +44,7 @@ def read_baseline(place: str) -> Measured:
 
 
 def read_candidate(place: str) -> Side:
-    path = _find(place)
+    path = _find(place, _RESULT, BASELINE)
     if path is None:
         raise InputError(f"candidate={place} has no result.json. Give the output folder of a run.")
     return _read(path)
@@ -56,6 +57,12 @@ def baseline_path(place: str) -> Path:
 
 def write_baseline(measured: Measured, path: Path) -> None:
     """With each list of numbers on one line, so that a change is easy to review."""
+    stored = _read(path).measured.cases if path.is_file() else {}
+    if lost := [name for name in stored if name not in measured.cases]:
+        raise InputError(
+            f"{path} is kept, because it has cases that these figures lack: {', '.join(lost)}. "
+            "To drop them, delete it and run `compare candidate=OUTPUT save_baseline=DIR`."
+        )
     text = json.dumps(redact_json(measured.model_dump(exclude_none=True)), indent=2)
     text = _NUMBERS.sub(lambda numbers: f"[{' '.join(numbers[1].split())}]", text)
     partial = path.with_name(f".{path.name}.partial")
@@ -70,9 +77,9 @@ def write_baseline(measured: Measured, path: Path) -> None:
         ) from error
 
 
-def _find(place: str) -> Path | None:
+def _find(place: str, *names: str) -> Path | None:
     path = Path(place).expanduser()
-    return next(filter(Path.is_file, (path, path / BASELINE, path / "result.json")), None)
+    return next(filter(Path.is_file, (path, *(path / name for name in names))), None)
 
 
 def _read(path: Path) -> Side:

@@ -1,6 +1,7 @@
 """One case in one environment: its repeats, and the checks that follow them."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 
@@ -36,8 +37,10 @@ class Trial:
         self._arguments = list(workload.args)
         if workload.steps:
             self._arguments.append(f"train.steps={workload.steps}")
+        counts = re.findall(r"^runtime\.devices=(\d+)$", "\n".join(workload.args), re.MULTILINE)
+        self._devices = int(counts[-1]) if counts else placement.devices
         if workload.batch_per_device:
-            batch = workload.batch_per_device * placement.devices
+            batch = workload.batch_per_device * self._devices
             self._arguments.append(f"train.batch_size={batch}")
 
     @property
@@ -95,7 +98,17 @@ class Trial:
             return row(verdict=of_exit_code(last.code), detail=last.message)
         if self.excuse or self.wants_a_run:
             return row(verdict="skipped", detail=self.excuse or "It was not reached.")
+        for number, run in enumerate(self.runs[1:], 2):
+            if not self._repeats_the_first(run):
+                detail = f"Run {number} gave other losses or tokens than run 1, from the same seed."
+                return row(verdict="wrong result", detail=detail)
         return row(verdict="passed", detail=f"{plural(len(self.runs), 'run')}.")
+
+    def _repeats_the_first(self, run: Run) -> bool:
+        first = self.runs[0].metrics
+        ours, theirs = (metrics.get("losses", []) for metrics in (run.metrics, first))
+        same_losses = len(ours) == len(theirs) and loss_gap(theirs, ours) <= self.case.drift
+        return same_losses and run.metrics.get("greedy_tokens") == first.get("greedy_tokens")
 
     def _run(self, label: str, *more: str) -> Run:
         if not self._shared:
@@ -120,7 +133,7 @@ class Trial:
     def _check_eager(self) -> tuple[Run, Verdict, str]:
         # Under SPMD, batch norm sees the whole batch, as it does on one device.
         spmd = self.runs[0].result["config"]["runtime"]["mode"] == "spmd"
-        devices = self._placement.host_count if spmd else self._placement.devices
+        devices = self._placement.host_count if spmd else self._devices
         batch = self.runs[0].result["config"]["train"]["batch_size"]
         keys = {"runtime.backend": "eager", "runtime.device": "cpu", "runtime.devices": devices}
         keys["train.batch_size"] = batch

@@ -31,6 +31,8 @@ class Dispatcher:
         self._suspects: deque[Sequence] = deque()
         # How many tokens the sequence on trial must reach.
         self._cleared_at: int | None = None
+        # A suspect's client left during its trial, so the engine may hang already by its doing.
+        self._maybe_hung = False
 
     @property
     def ready(self) -> bool:
@@ -47,6 +49,7 @@ class Dispatcher:
         sequence.done = True
         self._waiting.pop(sequence, None)
         for id in [id for id, running in self._running.items() if running is sequence]:
+            self._maybe_hung |= self._cleared_at is not None
             self._withdraw(id)
         self._feed()
 
@@ -61,11 +64,11 @@ class Dispatcher:
         self._running.clear()
         if self._cleared_at is None:
             self._suspects.extend(interrupted if suspicious else ())
-        elif suspicious:
+        elif suspicious and not self._maybe_hung:
             interrupted.pop().fail(KILLED_TWICE)
         else:
             self._suspects.extendleft(interrupted)
-        self._cleared_at = None
+        self._cleared_at, self._maybe_hung = None, False
         self._waiting = dict.fromkeys(interrupted) | self._waiting
         self.on_change()
 
@@ -73,6 +76,7 @@ class Dispatcher:
         for update in step.updates:
             # What was cancelled may still be in the step under way.
             if sequence := self._running.get(update.id):
+                self._maybe_hung = False
                 if update.finish:
                     del self._running[update.id]
                 sequence.record(update)

@@ -48,6 +48,13 @@ def test_a_slowdown_of_a_tenth_is_caught_and_an_unchanged_suite_is_not():
     assert caught >= 950 and alarms <= 10
 
 
+@pytest.mark.parametrize("noise", [0.03, 0.04, 0.06])
+def test_a_slowdown_of_the_cap_seldom_passes_at_any_noise(noise):
+    samples = np.random.default_rng(0).normal(100, 100 * noise, (1000, 2, 6))
+    found = [shift(list(a), list(1.1 * b), GATES["step_ms"], 30).verdict for a, b in samples]
+    assert found.count("passed") <= 60
+
+
 def test_the_detectable_change_is_the_t_tests_bound():
     before, after = [100, 108, 95, 103], [104, 97, 110]
     test = stats.ttest_ind(np.log(after), np.log(before), alternative="greater")

@@ -94,13 +94,36 @@ def test_compare_saves_a_baseline_and_never_replaces_its_inputs(tmp_path):
     assert (done.code, read_baseline(f"{tmp_path}/b")) == (0, read_baseline(str(run)))
 
 
+def test_saving_loses_no_case_and_accepts_no_wrong_result(tmp_path):
+    write_baseline(SOME, path := tmp_path / "b" / "baseline.json")
+    keys = (f"candidate={write_run(tmp_path / 'run')}", f"save_baseline={path}")
+    done = run_harness(tmp_path / "o", "compare", *keys)
+    assert (done.code, "lack: a" in done.text, read_baseline(str(path))) == (2, True, SOME)
+    path.unlink()
+    other = write_run(tmp_path / "other", losses=[1.0, 0.9])
+    done = run_harness(tmp_path / "o", "compare", *keys, f"baseline={other}")
+    assert (done.code, path.exists()) == (6, False)
+
+
+def test_what_an_earlier_command_left_cannot_pass_for_this_ones(tmp_path):
+    good, bad = write_run(tmp_path / "good"), write_run(tmp_path / "bad", code=4)
+    write_baseline(read_baseline(str(good)), bad / "baseline.json")
+    for candidate, code, verdict in ((bad, 4, "crash"), (good / "absent", 2, "bad input")):
+        done = run_harness(tmp_path / "o", "compare", f"candidate={candidate}", f"baseline={good}")
+        assert (done.code, verdict in (done.output / "report.md").read_text()) == (code, True)
+
+
 @pytest.mark.parametrize("suite", ["smoke", "release"])
 @pytest.mark.parametrize("device", ["cpu", "tpu"])
 def test_every_built_in_case_is_a_valid_run_with_the_users_keys(suite, device):
     config = compose("qualify", QualifyConfig, [f"suite={suite}", "runtime.devices=2"])
     for one in config.cases().values():
         job = compose("config", JobConfig, one.workload(device).args)
-        assert (job.runtime.devices, job.runtime.compile_cache) == (2, False)
+        assert (job.runtime.devices, job.runtime.compile_cache, job.watchdog.restarts) == (
+            2,
+            False,
+            0,
+        )
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,17 @@ def test_kills_from_outside_are_never_blamed_on_a_request():
     assert tokens(updates) == list(range(8))
 
 
+def test_a_suspect_whose_client_left_does_not_pass_its_blame_on():
+    engine = Counting(dispatcher := Dispatcher(slots=2))
+    dispatcher.add(hanging := Sequence(Submit(id=0, prompt=[1], max_new_tokens=8), print))
+    innocent = add(dispatcher, 2)
+    engine.die()
+    dispatcher.cancel(hanging)
+    engine.die()
+    engine.drain()
+    assert tokens(innocent) == list(range(8))
+
+
 def test_pauses_double_up_to_a_bound_until_the_budget_is_spent():
     budget = RestartBudget(restarts=9, refill_s=60)
     pauses = [budget.spend(healthy_s=1) for _ in range(10)]

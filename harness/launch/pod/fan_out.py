@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from harness.console import say
 from harness.errors import HarnessError
 from harness.launch.pod.config import PodConfig
-from harness.launch.pod.host_rows import host_row, host_table
+from harness.launch.pod.host_rows import gravest_host, host_row, host_table
 from harness.launch.pod.job import Job
 from harness.launch.pod.remote import Order, Remote
 from harness.launch.pod.transport import Host
@@ -91,7 +91,10 @@ class FanOut:
                     pass
                 except HarnessError as error:
                     if not self._failure:
-                        self._failure, stop_at = error, time.monotonic() + GRACE_S
+                        self._failure = error
+                        # After a suite's verdict no host waits for another, and each has its own.
+                        if gravest_host([remote.result for remote in self._remotes]) is None:
+                            stop_at = time.monotonic() + GRACE_S
 
     def _on_signal(self, number: int) -> None:
         self._failure = self._failure or interruption(number)
@@ -117,8 +120,10 @@ class FanOut:
         result.preflight = [Finding(**finding) for finding in theirs.get("preflight", [])]
         hosts = [host_row(each.host.address, each.code, each.result) for each in self._remotes]
         result.sections["pod"] = {"job": self._job.id, "hosts": hosts}
-        if "qualify" in theirs:
-            result.sections["qualify"] = theirs["qualify"]
+        if self._judge:
+            result.sections["qualify"] = self._judge.result["qualify"]
+            if not self._signals:
+                self._failure = self._judge.failure or self._failure
         if theirs.get("command") in ("doctor", "qualify"):
             _tell(host_table(hosts))
         told = theirs.get("failure")
@@ -137,10 +142,19 @@ class FanOut:
 
     def _lift_reports(self) -> None:
         """Those of `qualify` belong at the top of the output folder."""
-        top = self._result.output
-        for name in REPORTS if "qualify" in self._result.sections else ():
-            with suppress(FileNotFoundError):
-                shutil.copy(top / "host-0" / name, top)
+        top, judge = self._result.output, self._judge
+        if judge:
+            fetched = f"host-{judge.host.index}"
+            # Only host 0 writes its own at the top.
+            folder = top / fetched / (fetched if judge.host.index else "")
+            for name in REPORTS:
+                with suppress(FileNotFoundError):
+                    shutil.copy(folder / name, top)
+
+    @property
+    def _judge(self) -> Remote | None:
+        index = gravest_host([remote.result for remote in self._remotes])
+        return None if index is None else self._remotes[index]
 
     def _on_each(self, work: Callable[[Remote], None], remotes: list[Remote]) -> None:
         with self._threads() as threads:

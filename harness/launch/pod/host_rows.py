@@ -4,6 +4,7 @@ from typing import Any
 
 from harness.preflight.findings import Finding
 from harness.preflight.report import tally
+from harness.qualify.verdicts import GRAVEST_FIRST
 
 
 def host_row(address: str, code: int | None, result: dict[str, Any]) -> dict[str, Any]:
@@ -17,6 +18,12 @@ def host_row(address: str, code: int | None, result: dict[str, Any]) -> dict[str
         failed = [finding.id for finding in findings if finding.status == "fail"]
         summary = ", ".join(failed) or tally(findings)
     return {"address": address, "exit_code": code, "verdict": verdict, "summary": summary}
+
+
+def gravest_host(results: list[dict[str, Any]]) -> int | None:
+    """Of the hosts whose suite has come to a verdict."""
+    verdicts = [result.get("qualify", {}).get("verdict") for result in results]
+    return next((verdicts.index(verdict) for verdict in GRAVEST_FIRST if verdict in verdicts), None)
 
 
 def host_table(rows: list[dict[str, Any]]) -> str:

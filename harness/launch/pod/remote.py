@@ -32,6 +32,7 @@ class Remote:
         self.ended = False
         self.refused = False
         self.code: int | None = None
+        self.failure: HarnessError | None = None
         self._config = config
         self._job = job
         self._heard = 0.0
@@ -84,7 +85,8 @@ class Remote:
             code = ending.get("code")
             self.code = 128 - code if code and code < 0 else code
             if code != 0:
-                raise self._failure(code)
+                self.failure = self._failure(code)
+                raise self.failure
             return
 
     def fetch(self) -> None:

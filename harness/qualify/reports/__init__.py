@@ -8,7 +8,13 @@ from harness.qualify.reports.report import Report, command_line
 from harness.qualify.reports.text import markdown, show
 from harness.result import REPORTS
 
-__all__ = ["Report", "command_line", "show", "write_reports"]
+__all__ = ["Report", "command_line", "remove_reports", "show", "write_reports"]
+
+
+def remove_reports(folder: Path) -> None:
+    """So that those of an earlier command cannot pass for this one's."""
+    for name in REPORTS:
+        (folder / name).unlink(missing_ok=True)
 
 
 def write_reports(report: Report, folder: Path) -> None:

@@ -1,0 +1,60 @@
+"""A case's arguments and verdicts, with results that are made up."""
+
+import sys
+
+import pytest
+
+from harness.config.compose import compose
+from harness.launch.pod.host_rows import gravest_host
+from harness.placement import Placement
+from harness.qualify.config import QualifyConfig
+from harness.qualify.runner import Run
+from harness.qualify.suite import Case
+from harness.qualify.trial import Trial
+
+ONE = Placement(device="cpu", reason="", devices=1, processes=1)
+
+
+class Canned:
+    def __init__(self, *metrics):
+        self.metrics, self.arguments = list(metrics), []
+
+    def run(self, name, command, arguments, deadline_s, scratch):
+        self.arguments.append(arguments)
+        config = {"runtime": {"mode": "replicas"}, "train": {"batch_size": 12}}
+        result = {"metrics": self.metrics.pop(0), "config": config, "environment": {"devices": 3}}
+        return Run(name, 0, 1.0, "", result)
+
+
+def tried(runner, **keys):
+    trial = Trial("a", Case(**{"repeats": 1, "deadline_s": 1} | keys), runner, ONE, None)
+    while trial.wants_a_run:
+        trial.run_once()
+    return trial
+
+
+@pytest.mark.parametrize("key", ["losses", "greedy_tokens"])
+def test_a_repeat_that_differs_is_a_wrong_result(key):
+    [row] = tried(Canned({key: [1]}, {key: [1]}, {key: [2]}), repeats=3).rows()
+    assert (row.verdict, row.detail[:5]) == ("wrong result", "Run 3")
+
+
+def test_a_cases_own_device_count_sets_its_batch_its_reference_and_its_conditions():
+    runner = Canned({"losses": [1.0]}, {"losses": [1.1]})
+    trial = tried(runner, args=["runtime.devices=3"], batch_per_device=4)
+    assert trial.check("eager").verdict == "wrong result"
+    assert "train.batch_size=12" in runner.arguments[0]
+    assert runner.arguments[1][-2:] == ["runtime.devices=3", "train.batch_size=12"]
+    assert trial.figures().conditions["devices"] == 3
+
+
+def test_a_typed_key_overrides_the_suites_even_with_the_default_value(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["harness", "suite=smoke", "watchdog.step_s=300"])
+    arguments = compose("qualify", QualifyConfig, sys.argv[1:]).cases()["dlrm"].args
+    assert [word for word in arguments if "step_s" in word][-1] == "watchdog.step_s=300.0"
+
+
+def test_the_gravest_host_speaks_for_a_pod():
+    verdicts = ("passed", "regression", "interrupted", "wrong result")
+    assert gravest_host([{}, *({"qualify": {"verdict": word}} for word in verdicts)]) == 4
+    assert gravest_host([{}, {"qualify": {"verdict": "interrupted"}}]) is None
