@@ -1,5 +1,6 @@
 """Where the layers' weights live between steps: on the devices, in host memory or on disk."""
 
+import ctypes
 import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -13,6 +14,8 @@ from harness.errors import InputError
 from harness.runtime.grid import Grid, Layout
 from harness.runtime.protocol import Tensors
 from recipes.gptj.loading import Cut, place
+
+_M_MMAP_THRESHOLD = -3
 
 
 class Streamed:
@@ -85,6 +88,8 @@ def keep_layers(
 ) -> Iterable[Tensors]:
     """The result can be walked once for each step, and gives each layer on the devices."""
     if offload == "disk":
+        # Else glibc keeps the freed blocks of past layers, over 1 GB for a 6B model.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
         return Streamed(grid, count, Spill(folder, layers).read)
     if offload == "cpu":
         return Streamed(grid, count, [list(layer) for layer in layers].__getitem__)
