@@ -80,11 +80,6 @@ class NoBaselineError(HarnessError):
     kind = "no_baseline"
 
 
-class NotComparableError(HarnessError):
-    exit_code = ExitCode.UNDECIDED
-    kind = "not_comparable"
-
-
 class Interrupted(HarnessError):
     """A signal ended the command."""
 

@@ -96,7 +96,7 @@ class JobConfig(CommandConfig):
     train: TrainConfig
     serve: ServeConfig | None = None
 
-    trailing_key = "recipe.args"
+    trailing_key: ClassVar[str | None] = "recipe.args"
 
     def placed(self, placement: Placement) -> JobConfig:
         """With the defaults that depend on the devices."""

@@ -69,7 +69,8 @@ class Row(BaseModel):
 def of_exit_code(code: int) -> Verdict:
     if code == 0:
         return "passed"
-    return next((verdict for verdict, (known, _) in _FAILURES.items() if known == code), "crash")
+    known = [verdict for verdict, (its_code, _) in _FAILURES.items() if its_code == code]
+    return known[0] if known else "crash"
 
 
 def overall(rows: list[Row]) -> Verdict:

@@ -12,7 +12,7 @@ from harness.placement import Placement
 from harness.preflight.findings import Finding
 
 # CPU devices share their cores, so their times differ by much more than those of chips.
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, float]] = {
     "tpu": {"matmul_size": 4096, "all_reduce_mb": 128, "slow_factor": 1.2},
     "cpu": {"matmul_size": 512, "all_reduce_mb": 8, "slow_factor": 3},
 }
