@@ -7,7 +7,6 @@ import re
 import socket
 import subprocess
 import threading
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,15 +20,7 @@ from harness.serving.checks import listen
 from harness.serving.front import Front
 from harness.serving.request import Model
 from harness.serving.server import Server
-from tests.support import HARNESS, Finished, require_program
-
-
-def eventually(attempt, timeout_s=120):
-    deadline = time.monotonic() + timeout_s
-    while not (value := attempt()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.01)
-    return value
+from tests.support import HARNESS, Finished, eventually, require_program
 
 
 def events(response):

@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +26,17 @@ def unavailable(reason):
     if os.environ.get("HARNESS_TEST_REQUIRE_PROGRAMS"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def eventually(attempt, timeout_s=120):
+    """The first true value that `attempt` gives. It may dial a port that is not yet open."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        with suppress(ConnectionRefusedError):
+            if value := attempt():
+                return value
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.01)
 
 
 def require_program(name):

@@ -13,8 +13,7 @@ import psutil
 import pytest
 
 from tests.hosts import namespace_hosts
-from tests.servers import eventually
-from tests.support import HARNESS, run_harness
+from tests.support import HARNESS, eventually, run_harness
 
 SUITES = ("--config-dir", Path(__file__).with_name("planted"))
 QUICK = ("suite=quick", "preflight.probe=false")

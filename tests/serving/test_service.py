@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.language_models import pythia_folder
-from tests.servers import command, eventually
-from tests.support import run_harness
+from tests.servers import command
+from tests.support import eventually, run_harness
 
 TINY = ("recipe.model=null", "recipe.slots=4", "recipe.prefill_chunk=32")
 LONG = {"max_tokens": 110, "ignore_eos": True}

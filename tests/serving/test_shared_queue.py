@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
-from tests.servers import Redis, command, eventually, in_process
+from tests.servers import Redis, command, in_process
+from tests.support import eventually
 
 REQUESTS = [
     {

@@ -16,7 +16,8 @@ from recipes.gptj.weights.config import gptj_config
 from recipes.gptj.weights.layout import stored_name, stored_shape
 
 sys.path.append(str(BENCH.parent.parent))
-from tests.servers import Redis, command, eventually
+from tests.servers import Redis, command
+from tests.support import eventually
 
 __all__ = ["FULL", "PYTHIA", "SMALL", "Redis", "command", "eventually", "write_gptj"]
 

@@ -7,8 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.preflight.rollcall.pods import eventually
-from tests.support import HARNESS, Finished
+from tests.support import HARNESS, Finished, eventually
 
 AWKWARD = [
     "",

@@ -11,7 +11,8 @@ import pytest
 from harness.launch.pod import connection
 from harness.launch.pod.transport import AGENT, Host
 from tests.launch.pod.launching import Launcher, is_whole, log, seen
-from tests.preflight.rollcall.pods import eventually, free_ports
+from tests.preflight.rollcall.pods import free_ports
+from tests.support import eventually
 
 HOSTS = "hosts=[127.0.0.1,127.0.0.2]"
 

@@ -11,8 +11,7 @@ import pytest
 
 from tests.hosts import namespace_hosts
 from tests.launch.pod.launching import AWKWARD, Launcher, is_whole, log, seen
-from tests.preflight.rollcall.pods import eventually
-from tests.support import require_program, run_harness
+from tests.support import eventually, require_program, run_harness
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from harness.config.compose import compose
 from harness.config.job import JobConfig
 from harness.placement import Placement
 from harness.preflight.rollcall import PodLinks, RollCallError, roll_call
+from tests.support import eventually
 
 ENVIRONMENT = {"python": "3.11.7", "packages": {"torch": "2.9.0", "torch-xla": "2.9.0"}}
 
@@ -97,15 +98,3 @@ def common_error(futures, kind=RollCallError):
 
 def statuses(outcome):
     return {finding.id.removeprefix("mesh."): finding.status for finding in outcome.findings}
-
-
-def eventually(attempt, timeout_s=30):
-    deadline = time.monotonic() + timeout_s
-    while True:
-        try:
-            if value := attempt():
-                return value
-        except ConnectionRefusedError:
-            pass
-        assert time.monotonic() < deadline
-        time.sleep(0.01)

@@ -5,7 +5,8 @@ import pytest
 
 from harness.errors import DeadlineError, WorkerError
 from harness.preflight.rollcall import HostLost, link
-from tests.preflight.rollcall.pods import Pod, common_error, eventually
+from tests.preflight.rollcall.pods import Pod, common_error
+from tests.support import eventually
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.hosts import namespace_hosts
-from tests.preflight.rollcall.pods import eventually
+from tests.support import eventually
 
 
 class Slice:

@@ -5,7 +5,8 @@ import pytest
 
 from harness.config.job import RecipeSpec
 from harness.errors import PreflightError
-from tests.preflight.rollcall.pods import ENVIRONMENT, Pod, common_error, eventually, statuses
+from tests.preflight.rollcall.pods import ENVIRONMENT, Pod, common_error, statuses
+from tests.support import eventually
 
 ALL_OK = {"roll_call": "ok", "agreement": "ok", "peer_ports": "ok"}
 OLD_TORCH = {**ENVIRONMENT, "packages": {"torch": "2.8.0", "torch-xla": "2.9.0"}}

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from harness.serving.http import jaxseq, openai, tgi
 from tests.language_models import random_model, save_model, write_tokenizer
-from tests.servers import eventually, in_process
+from tests.servers import in_process
+from tests.support import eventually
 
 COMPLETIONS = "/v1/completions"
 

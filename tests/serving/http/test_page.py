@@ -1,5 +1,5 @@
 from tests.browser import browser, loaded, text_of
-from tests.servers import eventually
+from tests.support import eventually
 
 PROMPT = "<img src=x onerror=alert(1)>"
 
