@@ -76,7 +76,8 @@ def of_exit_code(code: int) -> Verdict:
 
 
 def overall(rows: list[Row]) -> Verdict:
-    gravest = min((row.verdict for row in rows), key=GRAVEST_FIRST.index, default="skipped")
+    found = {row.verdict for row in rows} or {"skipped"}
+    gravest = next(verdict for verdict in GRAVEST_FIRST if verdict in found)
     return "passed" if gravest in PASSES else "inconclusive" if gravest in UNDECIDED else gravest
 
 
