@@ -29,6 +29,7 @@ _START = (
 # Reading in turns, not on every event, keeps the supervisor off the workers' cores.
 _POLL_S = 0.02
 _CLEANUP_S = 30
+_ENDINGS = {"process_ended": 1, "job_ended": 2, "launcher_ended": 3}
 
 
 class Launcher:
@@ -121,8 +122,8 @@ class Launcher:
         if self.alive and self.keeper.poll() is not None:
             self.alive = False
             events.append({"kind": "launcher_ended", "status": self.keeper.returncode})
-        # A process's end explains less than its last words, which may have been read later.
-        return sorted(events, key=lambda event: event["kind"].endswith("_ended"))
+        # A process's end explains less than its last words, and more than its parent's end.
+        return sorted(events, key=lambda event: _ENDINGS.get(event["kind"], 0))
 
     def _read(self, key: selectors.SelectorKey) -> Iterator[Message]:
         if key.fileobj is self._listener:

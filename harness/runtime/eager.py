@@ -60,6 +60,10 @@ def spawn(ranks: Ranks) -> None:
         process.start()
     for process in processes:
         process.join()
+    # This process is about to end, perhaps before its thread has told of the last death.
+    reporter = ranks.reporter()
+    for process in processes:
+        reporter.send("process_ended", pid=process.pid, status=process.exitcode)
 
 
 class EagerRuntime:

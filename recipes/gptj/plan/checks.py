@@ -167,7 +167,7 @@ class _Survey:
             disk[self.source.folder] = download
         return Needs(
             device_bytes=plan.device,
-            process_bytes=plan.host_weights + plan.host_headroom,
+            process_bytes=plan.beside_devices(on_cpu=self.placement.device == "cpu"),
             disk_bytes=disk,
             packages=_PACKAGES,
             summary=f"on each device, {self._on_device()}",

@@ -49,18 +49,24 @@ class Plan:
     weights: int
     cache: int
     headroom: int
-    # On the host: offloaded layers, then the tensor being loaded and the compiled programs.
+    # On the host: offloaded layers, the compiled programs, and the tensor being loaded.
     host_weights: int
-    host_headroom: int
+    programs: int
+    loading: int
     disk: int
 
     @property
     def device(self) -> int:
         return self.weights + self.cache + self.headroom
 
+    def beside_devices(self, *, on_cpu: bool) -> int:
+        """Loading is over before the first step, so on CPU it can use the devices' headroom."""
+        lent = self.devices * self.headroom if on_cpu else 0
+        return self.host_weights + self.programs + max(0, self.loading - lent)
+
     def host(self, *, on_cpu: bool) -> int:
         """All of the worker process. CPU devices live in it."""
-        own = PROCESS_BYTES + self.host_weights + self.host_headroom
+        own = PROCESS_BYTES + self.beside_devices(on_cpu=on_cpu)
         return own + (self.devices * self.device if on_cpu else 0)
 
 
@@ -77,7 +83,8 @@ def plan_memory(model: Architecture, settings: Settings) -> Plan:
         cache=2 * model.layers * positions * model.width // shards * element,
         headroom=_step_bytes(model, settings),
         host_weights=all_layers if settings.offload == "cpu" else 0,
-        host_headroom=largest * element + _COMPILER_BYTES + len(shapes.buckets) * _BUCKET_BYTES,
+        programs=_COMPILER_BYTES + len(shapes.buckets) * _BUCKET_BYTES,
+        loading=largest * element,
         disk=all_layers if settings.offload == "disk" else 0,
     )
 

@@ -123,6 +123,7 @@ def test_prepare_resolves_every_default(small):
         "eos_ids": [END_ID],
         "bos_id": END_ID,
         "dtype": "bfloat16",
+        "quantize": None,
         "tensor_parallel": 4,
         "copies": 3,
         "slots": 18,
