@@ -110,9 +110,9 @@ def _noisy(case: str, theirs: CaseFigures, ours: CaseFigures, comparisons: int) 
         if found.detectable is None:
             detail += "One run on each side shows no spread: raise repeats."
         elif found.detectable < 1:
-            detail += f"A change of {found.detectable:.1%} would be seen."
+            detail += f"A worsening of {found.detectable:.1%} would be seen."
         else:
-            detail += f"A factor of {1 + found.detectable:.3g} would be seen."
+            detail += "Even a factor of 2 could be missed."
         yield Row(
             case=case,
             check=name,
