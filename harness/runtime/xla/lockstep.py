@@ -55,7 +55,7 @@ class CpuLockstep(Turns):
         os.environ["XLA_THREAD_POOL_SIZE"] = str(max(asked, 2 * devices))
 
     def join(self) -> None:
-        # Autograd's own thread may still hold tensors at the sync, which changes the graph.
+        # For scripts too, since ranks whose graphs differ abort. See `XlaRuntime._build`.
         torch.autograd.set_multithreading_enabled(False)
 
     def leave(self) -> None:

@@ -79,7 +79,9 @@ class XlaRuntime:
     def _build(self, step: Step, state: Tensors, inputs: Tensors) -> Step:
         def lazily(state: Tensors, inputs: Tensors) -> Tensors:
             began = time.perf_counter()
-            outputs = step(state, inputs)
+            # Autograd's own thread may still hold tensors at the sync, which changes the graph.
+            with torch.autograd.set_multithreading_enabled(False):
+                outputs = step(state, inputs)
             self._trace_s += time.perf_counter() - began
             self._sync()
             return outputs

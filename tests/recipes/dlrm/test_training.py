@@ -112,6 +112,13 @@ def test_model_variants_and_their_held_out_scores(jobs, variant):
     assert metrics["accuracy"] == sklearn.accuracy_score(labels, predicted > 0.5)
 
 
+def test_a_long_lazy_run_on_one_device_never_compiles_again(jobs):
+    keys = ("runtime.execution=lazy", "train.optimizer=sgd", "train.steps=150")
+    metrics = jobs.run("recipe=dlrm", *keys).metrics
+    assert (metrics["compiles_after_warmup"], metrics["graphs_per_step"]) == (0, 1)
+    assert 0 < metrics["trace_ms"] < metrics["step_ms"]
+
+
 def test_synthetic_clicks_can_be_learned_and_say_what_they_are(jobs, capsys):
     metrics = jobs.run("recipe=dlrm").metrics
     assert metrics["auc"] > 0.7
