@@ -52,8 +52,9 @@ def execute(config: QualifyConfig, result: Result) -> None:
         runner.forget()
     lacking = []
     if other:
-        baseline = other.side().measured
-        lacking = [_lacking(row) for row in other.side().rows if row.failed and row.check == "run"]
+        theirs = other.side()
+        baseline = theirs.measured
+        lacking = [_lacking(row) for row in theirs.rows if row.failed and row.check == "run"]
     conclude(config, result, folder, candidate.side(), baseline, lacking)
 
 

@@ -93,7 +93,7 @@ class FanOut:
                     if not self._failure:
                         self._failure = error
                         # After a suite's verdict no host waits for another, and each has its own.
-                        if gravest_host([remote.result for remote in self._remotes]) is None:
+                        if self._judge is None:
                             stop_at = time.monotonic() + GRACE_S
 
     def _on_signal(self, number: int) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from harness.preflight.findings import Finding
-from harness.qualify.measured import Measured
-from harness.qualify.verdicts import PASSES, Row, tally
+from harness.qualify.measured import COUNTS, Measured
+from harness.qualify.verdicts import Row, tally
 from harness.redact import redact_json
 from harness.units import plural
 
@@ -47,12 +47,8 @@ class Report(BaseModel):
     @property
     def notable(self) -> list[Row]:
         """Without the counts that equal the baseline's, which are many and say little."""
-        quiet = ("compiles", "compiles_after_warmup", "graphs", "graphs_per_step", "cpu_fallbacks")
+        quiet = (*COUNTS, "cpu_fallbacks")
         return [row for row in self.rows if row.verdict != "passed" or row.check not in quiet]
-
-    @property
-    def problems(self) -> list[Row]:
-        return [row for row in self.rows if row.verdict not in PASSES]
 
     @property
     def versions(self) -> dict[str, dict[str, str | None]]:
