@@ -22,6 +22,8 @@ class Placement:
     host_index: int = 0
     # Ports that this host's workers will listen on, and that other hosts must reach.
     mesh_ports: tuple[int, ...] = ()
+    # Inherited variables that would break the TPU workers, and are left out of their environment.
+    dropped_variables: tuple[str, ...] = ()
 
     @property
     def host_count(self) -> int:
