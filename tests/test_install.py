@@ -1,9 +1,13 @@
+import configparser
+import ensurepip
+import fcntl
 import runpy
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +58,41 @@ def test_only_tpu_chips_bring_in_libtpu(tmp_path):
 @pytest.mark.parametrize("lock", ["constraints.txt", "constraints-2.8.txt"])
 def test_a_lock_holds_only_pins(lock):
     assert all("==" in line and "/" not in line for line in (ROOT / lock).read_text().splitlines())
+
+
+@pytest.mark.parametrize("lock", ["constraints.txt", "constraints-2.8.txt"])
+def test_a_tpu_host_gets_what_gs_urls_need(lock):
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    assert "gcsfs" in config["options.extras_require"]["tpu"].split()
+    pinned = {line.partition("==")[0] for line in (ROOT / lock).read_text().splitlines()}
+    assert {"gcsfs", "aiohttp", "google-auth", "libtpu"} <= pinned
+
+
+def test_a_python_without_ensurepip_still_gets_a_venv_with_pip(tmp_path, monkeypatch):
+    wheels = Path(ensurepip.__file__).with_name("_bundled")
+    monkeypatch.setenv("PIP_FIND_LINKS", sysconfig.get_config_var("WHEEL_PKG_DIR") or str(wheels))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    (tmp_path / "ensurepip.py").write_text("raise SystemExit('ensurepip is disabled')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    (tmp_path / "lock").touch()
+    bootstrap["make_venv"](tmp_path / "venv", sys.executable, tmp_path / "lock")
+    found = subprocess.check_output([tmp_path / "venv/bin/python", "-m", "pip", "-V"], text=True)
+    assert str(tmp_path / "venv") in found
+
+
+def test_an_install_happens_once_under_a_lock_that_nfs_grants(tmp_path, monkeypatch):
+    (tmp_path / "tools").mkdir()
+    for name in ("tools/bootstrap.py", "setup.cfg", "constraints.txt", "constraints-2.8.txt"):
+        shutil.copy(ROOT / name, tmp_path / name)
+    venv.create(tmp_path / ".venv", symlinks=True)
+    install, installed = runpy.run_path(str(tmp_path / "tools/bootstrap.py"))["install"], []
+    install.__globals__["sync"] = lambda lock, extras: installed.append(extras)
+    # NFS carries flock out as a POSIX lock, which needs a file that is open for writing.
+    monkeypatch.setattr(fcntl, "flock", fcntl.lockf)
+    install(["xla"])
+    install(["xla"])
+    assert installed == [["xla"]]
 
 
 def test_a_wheel_runs_the_job_from_any_folder(tmp_path):

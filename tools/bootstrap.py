@@ -68,44 +68,67 @@ def call(command, advice):
         raise CannotInstall(advice)
 
 
+def make_venv(folder, base, lock):
+    """One with pip, also where Python lacks ensurepip, as on stock Ubuntu and Colab."""
+    advice = (
+        "Python could not make a virtual environment: on Debian and Ubuntu, "
+        "run `sudo apt-get install python3-venv`."
+    )
+    call([base, "-m", "venv", "--clear", "--without-pip", folder], advice)
+    ensurepip = [str(folder / "bin" / "python"), "-m", "ensurepip", "--default-pip"]
+    if subprocess.call(ensurepip, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+        # The pip of Ubuntu 22.04 is too old for --python.
+        (packages,) = folder.glob("lib/*/site-packages")
+        pip = [base, "-m", "pip", "install", "--quiet"]
+        call([*pip, "-c", lock, "--target", packages, "pip"], advice)
+
+
 def install(extras):
     lock = ROOT / choose_lock(platform.system(), platform.machine(), platform.libc_ver())
     inputs = lock.read_bytes() + (ROOT / "setup.cfg").read_bytes() + os.fsencode(str(ROOT))
     digest = hashlib.sha256(inputs).hexdigest()
     stamps = [VENV / f"installed-{extra}" for extra in extras]
     python = VENV / "bin" / "python"
-    if python.exists() and all(s.exists() and s.read_text() == digest for s in stamps):
-        return
 
+    def is_current():
+        return python.exists() and all(s.exists() and s.read_text() == digest for s in stamps)
+
+    if is_current():
+        return
+    # Two commands may start at once. NFS locks only a file that is open for writing.
+    with Path(__file__).open("r+") as this_file:
+        fcntl.flock(this_file, fcntl.LOCK_EX)
+        if not is_current():
+            sync(lock, extras)
+            for stamp in stamps:
+                stamp.write_text(digest)
+
+
+def sync(lock, extras):
+    python = VENV / "bin" / "python"
     print(f"Installing into {VENV} from {lock.name} (about 7 GB).", file=sys.stderr)
-    if not (python.exists() and (VENV / "bin" / "pip").exists()):
+    if not (python.exists() and any(VENV.glob("lib/*/site-packages/pip"))):
         on_path = filter(None, (shutil.which("python" + version) for version in PYTHONS))
-        base = choose_python("{}.{}".format(*sys.version_info), on_path)
-        call(
-            [base, "-m", "venv", "--clear", VENV],
-            "Python could not make a virtual environment: on Debian and Ubuntu, "
-            "run `sudo apt-get install python3-venv`.",
-        )
+        make_venv(VENV, choose_python("{}.{}".format(*sys.version_info), on_path), lock)
     failed = "The install failed for the reason above: mend that and run the command again."
     call([python, "-m", "pip", "install", "--quiet", "-c", lock, "uv"], failed)
     # Without bytecode, `import torch_xla` takes twice as long on every run.
     uv = [python, "-m", "uv", "pip", "install", "--quiet", "--compile-bytecode"]
     call([*uv, "--python", python, "-c", lock.name, "-e", ".[{}]".format(",".join(extras))], failed)
-    for stamp in stamps:
-        stamp.write_text(digest)
 
 
 def main():
     extras = ["xla", *sys.argv[1:]]
     if has_tpu(Path("/sys/bus/pci/devices")):
         extras.append("tpu")
-    with Path(__file__).open() as this_file:
-        fcntl.flock(this_file, fcntl.LOCK_EX)  # two commands may start at once
-        try:
-            install(extras)
-        except CannotInstall as error:
-            print(error, file=sys.stderr)
-            sys.exit(3)
+    try:
+        install(extras)
+    except CannotInstall as error:
+        print(error, file=sys.stderr)
+        sys.exit(3)
+    except OSError as error:
+        print(f"The install needs a checkout that you can write to: {error}", file=sys.stderr)
+        sys.exit(3)
 
 
 if __name__ == "__main__":
