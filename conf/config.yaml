@@ -21,7 +21,8 @@ preflight:
   services: []        # URLs or host:port that must answer first
   pins: null          # a constraints file that the installed versions must match
   sysroot: null       # read sys/, dev/ and proc/ under this folder; implies no probe
-  roll_call_s: 120    # how long to wait for the other hosts of a pod
+  # How long to wait for the other hosts of a pod. A JobSet raises it, as pulling an image is slow.
+  roll_call_s: ${oc.decode:${oc.env:HARNESS_ROLL_CALL_S,120}}
   roll_call_port: 8490  # where host 0 waits for them
 
 watchdog:             # the longest silence of a rank, in seconds, while it is

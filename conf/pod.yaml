@@ -33,7 +33,11 @@ gke:
   image: null         # has the harness, torch_xla and libtpu installed
   accelerator: null   # the nodes' gke-tpu-accelerator label, such as tpu-v6e-slice
   topology: null      # of chips, such as 4x4
-  chips_per_host: 4
-  name: harness
+  chips_per_host: null  # default: 4, or the whole slice where one machine can hold it
+  name: null          # of the JobSet. Default: a new one for each job
   claim: null         # a ReadWriteMany PersistentVolumeClaim, mounted at /shared for the output
-  restarts: 0         # how often a failed JobSet is started again
+  restarts: 0         # how often a failed JobSet is started again, from its last checkpoint
+  service_account: null   # of the pods, such as one that may write to a bucket
+  placement_policy: null  # the workload policy of a tpu7x slice with several hosts
+  annotations: {}     # of the pods: '+gke.annotations={gke-gcsfuse/memory-limit:0}'
+  node_selector: {}   # more labels: '+gke.node_selector={cloud.google.com/gke-spot:true}'

@@ -5,7 +5,7 @@ import re
 import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from harness.config.schema import CommandConfig, Count, Index, Seconds, Section, Text, Texts
 
@@ -36,23 +36,41 @@ Name = Annotated[str, _matching(r"\w[\w.@:%-]*|::[\w:.]*", "a name or an address
 Names = Annotated[list[Name], BeforeValidator(_names)]
 Words = Annotated[list[str], BeforeValidator(_words)]
 VariableName = Annotated[str, _matching(r"[A-Za-z_]\w*", "letters, digits and _")]
+Value = Annotated[str, BeforeValidator(_variable)]
+
+# v5e and v6e have machines of 8 chips, which are always a whole slice. All others hold up to 4.
+_UP_TO_8_CHIPS = ("tpu-v5-lite-podslice", "tpu-v5-lite-device", "tpu-v6e-slice")
 
 
 class GkeConfig(Section):
     image: Text | None
     accelerator: Text | None
     topology: Annotated[str, _matching(r"[1-9]\d*(x[1-9]\d*){1,2}", "4x4 or 2x2x4")] | None
-    chips_per_host: Count
+    chips_per_host: Count | None
     # JobSet adds `-slice-0-INDEX-xxxxx`, and a pod's name holds 63 characters.
-    name: Annotated[
-        str, _matching(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", "up to 40 of a-z, 0-9 and -")
-    ]
+    name: (
+        Annotated[str, _matching(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", "up to 40 of a-z, 0-9 and -")]
+        | None
+    )
     claim: Text | None
     restarts: Index
+    service_account: Text | None = None
+    placement_policy: Text | None = None
+    annotations: dict[Text, Value] = Field(default_factory=dict)
+    node_selector: dict[Text, Value] = Field(default_factory=dict)
 
     @property
     def chips(self) -> int:
         return math.prod(map(int, (self.topology or "1").split("x")))
+
+    @property
+    def host_chips(self) -> int:
+        whole = self.chips <= (8 if self.accelerator in _UP_TO_8_CHIPS else 4)
+        return self.chips_per_host or (self.chips if whole else 4)
+
+    @property
+    def hosts(self) -> int:
+        return self.chips // self.host_chips
 
 
 class PodConfig(CommandConfig):
@@ -66,7 +84,7 @@ class PodConfig(CommandConfig):
     addresses: Names
     folder: Text
     python: Text | None
-    env: dict[VariableName, Annotated[str, BeforeValidator(_variable)]]
+    env: dict[VariableName, Value]
     upload: bool
     install: bool
     files: Texts
@@ -105,10 +123,10 @@ class PodConfig(CommandConfig):
         keys = ("image", "accelerator", "topology")
         if missing := [f"gke.{key}=..." for key in keys if not getattr(self.gke, key)]:
             raise ValueError(f"A JobSet needs {' '.join(missing)}")
-        if self.gke.chips % self.gke.chips_per_host:
+        if self.gke.chips % self.gke.host_chips:
             raise ValueError(
                 f"gke.topology={self.gke.topology} does not divide into hosts of "
-                f"{self.gke.chips_per_host} chips. Set gke.chips_per_host"
+                f"{self.gke.host_chips} chips. Set gke.chips_per_host"
             )
 
 

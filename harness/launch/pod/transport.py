@@ -1,5 +1,6 @@
 """How a host is reached: the command that runs a program there."""
 
+import json
 import subprocess
 from dataclasses import dataclass
 
@@ -9,6 +10,16 @@ from harness.launch.pod.config import PodConfig
 # Reads the same whether a transport passes words on as they are or joins them for a shell.
 AGENT = ["python3", "-I", "-"]
 _DESCRIBE_S = 120
+# The flags among `options` that say who asks, and where. `describe` would refuse those of `ssh`.
+_SHARED_FLAGS = (
+    "--access-token-file",
+    "--account",
+    "--billing-project",
+    "--configuration",
+    "--impersonate-service-account",
+    "--project",
+    "--zone",
+)
 
 
 @dataclass(frozen=True)
@@ -59,8 +70,8 @@ def gcloud_describe(config: PodConfig) -> list[str]:
     return [
         *("gcloud", "compute", "tpus", "tpu-vm", "describe", str(config.tpu).rpartition("@")[2]),
         *_location(config),
-        "--flatten=networkEndpoints[]",
-        "--format=csv[no-heading](networkEndpoints.ipAddress)",
+        *_shared_options(config.options),
+        "--format=json",
     ]
 
 
@@ -73,6 +84,26 @@ def _location(config: PodConfig) -> list[str]:
     return [f"--{name}={value}" for name, value in flags.items() if value]
 
 
+def _shared_options(options: list[str]) -> list[str]:
+    shared, words = [], iter(options)
+    for word in words:
+        if word == "--":
+            break
+        if word.partition("=")[0] in _SHARED_FLAGS:
+            shared.append(word if "=" in word else f"{word}={next(words, '')}")
+    return shared
+
+
+def _addresses_in(description: str) -> list[str]:
+    """A host has an endpoint on each network, and gcloud's --worker counts the first of each."""
+    try:
+        node = json.loads(description)
+        networks = len(node.get("networkConfigs", ())) or 1
+        return [endpoint["ipAddress"] for endpoint in node["networkEndpoints"][::networks]]
+    except (ValueError, KeyError):
+        return []
+
+
 def _ask_gcloud(config: PodConfig) -> list[str]:
     command = gcloud_describe(config)
     try:
@@ -83,9 +114,10 @@ def _ask_gcloud(config: PodConfig) -> list[str]:
         raise cannot_start(command, error) from error
     except subprocess.TimeoutExpired as error:
         raise PreflightError(f"gcloud did not describe {config.tpu} in {_DESCRIBE_S} s.") from error
-    if done.returncode or not done.stdout.split():
+    addresses = _addresses_in(done.stdout)
+    if done.returncode or not addresses:
         raise PreflightError(
             f"gcloud lists no hosts for tpu={config.tpu}. Check the name, zone= and project=, and "
             f"that the TPU is READY.\n{done.stderr}".strip()
         )
-    return done.stdout.split()
+    return addresses

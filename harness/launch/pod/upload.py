@@ -49,7 +49,9 @@ def plan_upload(config: PodConfig, root: Path = INSTALL_ROOT) -> Upload:
         return Upload(files, True)
     if is_checkout and not config.python:
         return Upload(files, True, ["python3", f"{CODE}/{_BOOTSTRAP}"])
-    return Upload(files, True, [PYTHON, "-m", "pip", "install", "--quiet", *own_requirements()])
+    # The hosts share checkpoints through gs://, but the `tpu` extra might replace their torch.
+    wanted = [*own_requirements(), "gcsfs"]
+    return Upload(files, True, [PYTHON, "-m", "pip", "install", "--quiet", *wanted])
 
 
 def _users_files(names: list[str]) -> dict[str, Path]:

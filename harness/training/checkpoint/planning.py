@@ -1,5 +1,6 @@
 """The supervisor's part, before any worker starts: where to resume, and whether saving can work."""
 
+import os
 import secrets
 from dataclasses import replace
 from typing import Any
@@ -98,6 +99,9 @@ def _candidates(config: JobConfig, resume: str | None) -> list[Folder]:
         )
     # Saving among another run's checkpoints would mix the two, and prune the other's.
     if saved and not (resume and {c.path for c in saved} & {c.path for c in offered}):
+        # After a scheduler's restart they are this job's own: the first start would have refused.
+        if os.environ.get("HARNESS_RESTARTS", "") not in ("", "0"):
+            return saved + offered if resume else saved
         raise ConfigError(
             f"{own} already holds checkpoints. Add train.resume=auto to go on from them, or choose "
             "another folder."

@@ -99,11 +99,17 @@ def test_a_host_that_is_not_ready_starts_nothing(pod, key, code, message):
     assert message in done.text
 
 
-def test_gcloud_is_called_for_each_worker_and_its_own_retry_starts_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("networks", [1, 2])
+def test_gcloud_is_called_for_each_worker_and_its_own_retry_starts_nothing(
+    tmp_path, monkeypatch, networks
+):
+    addresses = [f"127.0.{network}.{host}" for host in (5, 6) for network in range(networks)]
+    node = {"networkEndpoints": [{"ipAddress": address} for address in addresses]}
+    node |= {"networkConfigs": [{}, {}]} if networks == 2 else {"networkConfig": {}}
     # As gcloud does after an error of ssh, this one runs the command a second time.
     gcloud = f"""
         echo "$*" >> {tmp_path}/calls
-        [ "$4" = describe ] && exec printf '127.0.0.5\\n127.0.0.6\\n'
+        [ "$4" = describe ] && exec echo '{json.dumps(node)}'
         for word; do case $word in --command=*) command=${{word#*=}};; esac; done
         sh -c "$command"; sh -c "$command"
     """

@@ -11,7 +11,7 @@ import yaml
 from harness.commands import pod
 from harness.config.compose import compose
 from harness.errors import ConfigError, InputError
-from harness.launch.pod import agent, upload
+from harness.launch.pod import agent, transport, upload
 from harness.launch.pod.config import PodConfig
 from harness.launch.pod.job import plan_job
 from tests.launch.pod.launching import AWKWARD
@@ -37,7 +37,7 @@ def configure(*keys, args=("doctor",)):
         (["hosts=a", "zone=z"], "zone has no effect with hosts"),
         (["hosts=a", "prefix='a \"b'"], "no closing quotation"),
         (["jobset=f", "gke.image=i"], "needs gke.accelerator=... gke.topology=..."),
-        (["jobset=f", *GKE, "gke.topology=1x1"], "Set gke.chips_per_host"),
+        (["jobset=f", *GKE, "gke.topology=3x3"], "Set gke.chips_per_host"),
         (["jobset=f", *GKE, "gke.name=My_Job"], "up to 40 of a-z"),
     ],
 )
@@ -83,6 +83,12 @@ def test_a_dry_run_prints_each_hosts_command_and_runs_nothing(capsys, monkeypatc
     assert "gcloud alpha compute tpus tpu-vm ssh t --worker=N" in capsys.readouterr().out
 
 
+def test_describe_is_asked_as_the_same_account_but_without_the_flags_of_ssh():
+    options = "--internal-ip --account me --ssh-key-file k --configuration=c -- --zone=x"
+    command = transport.gcloud_describe(configure("tpu=t", f"options='{options}'"))
+    assert command[5:] == ["t", "--account=me", "--configuration=c", "--format=json"]
+
+
 def test_a_jobset_has_a_pod_for_each_host_and_keeps_the_arguments(tmp_path):
     arguments = ["recipe=script", "--", *AWKWARD[:-1]]
     path = tmp_path / "job.yaml"
@@ -116,6 +122,7 @@ def test_a_checkout_installs_from_its_lock_and_a_wheel_leaves_torch_alone(tmp_pa
     wheel = upload.plan_upload(config, tmp_path)
     assert list(wheel.files) == [".xla-harness/harness/cli.py"]
     assert any(word.startswith("hydra-core") for word in wheel.install)
+    assert "gcsfs" in wheel.install
     assert not any("torch" in word for word in wheel.install)
 
 
