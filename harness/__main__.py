@@ -1,11 +1,29 @@
-import sys
-from pathlib import Path
+"""`python -m harness`, and IPython's `%run -m harness`.
 
-# `python -m` puts the working folder first on the path, where a user's `recipes` package would
-# hide ours. The console script does not, and the two must behave alike.
-if sys.path[0] == str(Path.cwd()) and Path.cwd() != Path(__file__).resolve().parent.parent:
-    del sys.path[0]
+`%run` copies this module's names over the user's own, so each begins with an underscore.
+"""
 
-from harness.cli import main
 
-main()
+def _start() -> int:
+    import builtins
+    import sys
+    from pathlib import Path
+
+    here, root = Path.cwd(), Path(__file__).resolve().parent.parent
+    if hasattr(builtins, "__IPYTHON__"):
+        from harness.notebook import run_in_child
+
+        return run_in_child(sys.argv[1:], root)
+
+    # `python -m` puts the working folder first on the path, where a user's `recipes` package would
+    # hide ours. The console script does not, and the two must behave alike.
+    if sys.path[0] == str(here) and here != root:
+        del sys.path[0]
+
+    from harness.cli import main
+
+    return main()
+
+
+# IPython keeps the code of a `!command` under this name too.
+_exit_code = _start()
