@@ -19,7 +19,7 @@ class Config(JobConfig):
 
 
 def execute(config: Config, result: Result) -> None:
-    examination = examine(config, config.python)
+    examination = examine(config, config.python, for_doctor=True)
     if config.write_pins:
         facts = examination.facts
         count = write_pins(Path(config.write_pins), facts.installed, str(facts.python.version))

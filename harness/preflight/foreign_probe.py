@@ -72,7 +72,8 @@ def _reason_to_leave_devices(config: JobConfig, examination: Examination) -> str
 
 
 def _environment(config: JobConfig, examination: Examination) -> dict[str, str]:
-    env, placement = dict(examination.facts.env), examination.placement
+    placement = examination.placement
+    env = examination.facts.without(placement.dropped_variables).env
     if on_xrt(config, examination.facts):
         return env
     if placement.device == "cpu":

@@ -5,6 +5,7 @@ from dataclasses import replace
 from harness.config.job import JobConfig
 from harness.placement import Placement
 from harness.preflight.facts.host import Facts
+from harness.preflight.inherited import Layout, droppable, process_port
 from harness.preflight.topology import count_chips, grid_size
 from harness.preflight.xrt import selects_xrt
 from harness.units import plural
@@ -91,23 +92,37 @@ def local_tpu_devices(facts: Facts) -> int:
     return chips * facts.chips[0].generation.devices_per_chip if chips else 0
 
 
-def _on_tpu(config: JobConfig, facts: Facts, reason: str) -> Placement:
+def tpu_layout(config: JobConfig, facts: Facts) -> Layout:
+    """For a host that has chips."""
+    hosts = max(1, len(facts.roster.addresses)) if facts.roster else 1
+    if config.runtime.mode == "spmd":
+        return Layout(1, hosts, count_chips(facts.chips, facts.topology))
+    return Layout(1, 1) if _takes_one_device(config, facts) else Layout(len(facts.chips), hosts)
+
+
+def _takes_one_device(config: JobConfig, facts: Facts) -> bool:
     runtime = config.runtime
+    return runtime.mode == "replicas" and (runtime.devices == 1 or limited_to_one_chip(facts))
+
+
+def _on_tpu(config: JobConfig, facts: Facts, reason: str) -> Placement:
     single = _one_device(facts, reason)
     if not facts.chips:
-        return replace(single, devices=runtime.devices or 1)
-    if runtime.mode == "replicas" and (runtime.devices == 1 or limited_to_one_chip(facts)):
+        return replace(single, devices=config.runtime.devices or 1)
+    layout = tpu_layout(config, facts)
+    single = replace(single, dropped_variables=droppable(facts, layout))
+    if _takes_one_device(config, facts):
         return single
+    facts = facts.without(single.dropped_variables)
     hosts, index = _hosts(facts)
-    if runtime.mode == "replicas":
-        processes = len(facts.chips)
-        ports = tuple(range(FIRST_PROCESS_PORT, FIRST_PROCESS_PORT + processes))
+    if config.runtime.mode == "replicas":
+        ports = tuple(range(FIRST_PROCESS_PORT, FIRST_PROCESS_PORT + layout.processes_per_host))
     else:
-        processes, ports = 1, (SLICE_BUILDER_PORT,) if hosts else ()
+        ports = (process_port(facts.env, index) or SLICE_BUILDER_PORT,) if hosts else ()
     return replace(
         single,
         devices=local_tpu_devices(facts) * (len(hosts) or 1),
-        processes=processes,
+        processes=layout.processes_per_host,
         hosts=hosts,
         host_index=index,
         mesh_ports=ports,

@@ -1,7 +1,6 @@
 """The static preflight: gather the facts, place the job, run every check."""
 
-import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from harness.config.job import JobConfig, Needs
 from harness.placement import Placement
 from harness.preflight.catalogue import STATIC_CHECKS
 from harness.preflight.checks.base import Case
-from harness.preflight.facts.host import Facts, gather, gather_claims
+from harness.preflight.facts.host import Claims, Facts, gather, gather_claims
 from harness.preflight.findings import Finding
 from harness.preflight.pins import read_pins
 from harness.preflight.placing import place
@@ -35,24 +34,51 @@ class Examination:
     placement: Placement
     environment: dict[str, Any]
     facts: Facts
+    needs: Needs = field(default_factory=Needs)
+    claims: Claims = field(default_factory=lambda: Claims(listeners={}, disks={}))
+    # What the recipe's own checks said, before `preflight.skip`.
+    recipe_findings: list[Finding] = field(default_factory=list)
 
 
-def examine(config: JobConfig, python: str | None = None) -> Examination:
+def examine(
+    config: JobConfig, python: str | None = None, *, for_doctor: bool = False
+) -> Examination:
     """Examine this host with our own interpreter, or with the one at the path `python`."""
-    pins = read_pins(Path(config.preflight.pins)) if config.preflight.pins else None
     facts = gather(config.preflight, python)
     placement = place(config, facts)
     config = config.placed(placement)
     recipe = config.recipe
     needs = recipe.needs(config, placement) if recipe else Needs()
     claims = gather_claims(placement, facts.xrt, [Path(config.output), *needs.disk_bytes])
+    own = recipe.check(config, placement) if recipe else []
+    return judge(config, facts, placement, needs, claims, own, for_doctor=for_doctor)
+
+
+def judge(
+    config: JobConfig,
+    facts: Facts,
+    placement: Placement,
+    needs: Needs,
+    claims: Claims,
+    recipe_findings: list[Finding],
+    *,
+    for_doctor: bool,
+) -> Examination:
+    """Run the static checks. They look at nothing on this machine but the file of pins."""
     case = Case(
-        config=config, facts=facts, placement=placement, needs=needs, claims=claims, pins=pins
+        config=config,
+        facts=facts.without(placement.dropped_variables),
+        placement=placement,
+        needs=needs,
+        claims=claims,
+        pins=read_pins(Path(config.preflight.pins)) if config.preflight.pins else None,
+        dropped={name: facts.env[name] for name in placement.dropped_variables},
+        for_doctor=for_doctor,
     )
     findings = [finding for check in STATIC_CHECKS for finding in check.run(case)]
-    findings += recipe.check(config, placement) if recipe else []
+    findings = apply_skips(findings + recipe_findings, config.preflight.skip)
     return Examination(
-        apply_skips(findings, config.preflight.skip), placement, _environment(case), facts
+        findings, placement, _environment(case), facts, needs, claims, recipe_findings
     )
 
 
@@ -65,13 +91,9 @@ def _environment(case: Case) -> dict[str, Any]:
         "executable": facts.python.executable,
         "harness": __version__,
         "packages": {name: package.version for name, package in packages.items() if package},
-        "revisions": {
-            name: revision
-            for name in ("torch", "torch_xla")
-            if (package := packages[name]) and (revision := package.revision(name))
-        },
+        "revisions": facts.revisions,
         "glibc": facts.python.glibc,
-        "host": socket.gethostname(),
+        "host": facts.host,
         "runtime": "xrt" if case.on_xrt else "pjrt" if case.on_xla else "eager",
         "device": placement.device,
         "chip": placement.chip,

@@ -1,18 +1,33 @@
 """The keys of `recipe=script`, and what can be told of a script without running it."""
 
 import ast
+import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
 from harness.config.errors import suggest
-from harness.config.job import JobConfig, RecipeSpec
+from harness.config.job import JobConfig, Needs, RecipeSpec
 from harness.config.schema import Text
 from harness.errors import WorkerError
 from harness.placement import Placement
 from harness.preflight.findings import Finding
+
+# jax, and the modules of torch_xla that are built on it.
+_USES_JAX = re.compile(
+    r"(?:jax|torch_xla\.experimental\.(?:custom_kernel|pallas_kernels|splash_attention))\b"
+)
+
+
+def _imports(tree: ast.Module) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def _as_arguments(value: Any) -> Any:
@@ -38,6 +53,11 @@ class ScriptSpec(RecipeSpec):
     def function(self) -> str | None:
         name = self.entry.rpartition(":")[2]
         return name if ":" in self.entry and name.isidentifier() else None
+
+    def needs(self, config: JobConfig, placement: Placement) -> Needs:
+        if self._problem(config) or not any(map(_USES_JAX.match, _imports(self._parse()))):
+            return Needs()
+        return Needs(packages=("jax",))
 
     def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
         problem = self._problem(config)

@@ -115,6 +115,7 @@ class Machine(ExitStack):
             (self.root / name).mkdir(parents=True)
         self.memory(300)
         self.limits()
+        self.huge_pages("always")
         self.release("2.8.1")
 
     def release(self, version):
@@ -151,6 +152,10 @@ class Machine(ExitStack):
     def limits(self, files=65536, locked="unlimited"):
         rows = f"Max open files {files} 524288 files\nMax locked memory {locked} {locked} bytes\n"
         write(self.root / "proc/self/limits", rows)
+
+    def huge_pages(self, mode):
+        modes = "always madvise never\n".replace(mode, f"[{mode}]")
+        write(self.root / "sys/kernel/mm/transparent_hugepage/enabled", modes)
 
     def chips(self, generation, count=4, driver=True, files=True):
         vfio = generation not in ("v2", "v3", "v4")
@@ -247,7 +252,7 @@ class Machine(ExitStack):
             config["recipe"] = {"_target_": f"{__name__}:Needy", "name": "needy", "wants": needs}
         return validate(Config, config)
 
-    def examine(self, keys=None, needs=None, own_name="127.0.0.1"):
+    def examine(self, keys=None, needs=None, own_name="127.0.0.1", for_doctor=True):
         kept = {
             name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ
         }
@@ -256,7 +261,8 @@ class Machine(ExitStack):
             # The machine's real name might be sent to a DNS server.
             patch.object(socket, "getfqdn", return_value=own_name),
         ):
-            return Verdict(examine(self.config(keys, needs), str(self.python)))
+            config = self.config(keys, needs)
+            return Verdict(examine(config, str(self.python), for_doctor=for_doctor))
 
     def doctor(self, *arguments, env=None, output="output", **options):
         """The real command line with our own interpreter, which sees these packages first."""

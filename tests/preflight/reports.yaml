@@ -36,7 +36,7 @@
   given:
     tpu_vm: v5litepod-8
     install: {libtpu: 0.0.23, jax: [0.7.2, 'libtpu==0.0.23.*; extra == "tpu"']}
-  expect: {versions.libtpu: warn, versions.jax: warn}
+  expect: {versions.libtpu: warn}
   says: [jax 0.7.2 asks for libtpu==0.0.23.*, install libtpu==0.0.17]
 - url: https://github.com/pytorch/xla/issues/5625
   fault: several copies of libtpu
@@ -148,7 +148,7 @@
 - url: https://github.com/huggingface/transformers/issues/28204
   fault: Kaggle presets per-process variables
   given: {gke_pod: v3-8, variables: {TPU_PROCESS_ADDRESSES: local, CLOUD_TPU_TASK_ID: "0"}}
-  expect: {mesh.inherited: fail}
+  expect: {mesh.inherited: warn}
   says: [unset TPU_PROCESS_ADDRESSES CLOUD_TPU_TASK_ID]
 - url: https://github.com/vllm-project/vllm/issues/9538
   fault: the metadata server refuses connections

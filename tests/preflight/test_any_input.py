@@ -10,8 +10,6 @@ from packaging.version import Version
 from harness.config.job import Needs
 from harness.errors import ConfigError, InputError
 from harness.preflight import report
-from harness.preflight.catalogue import STATIC_CHECKS
-from harness.preflight.checks.base import Case
 from harness.preflight.facts.host import Claims
 from harness.preflight.facts.metadata import Metadata
 from harness.preflight.facts.network import Answer
@@ -19,6 +17,7 @@ from harness.preflight.facts.packages import Installed, Package
 from harness.preflight.facts.services import parse_services
 from harness.preflight.pins import read_pins
 from harness.preflight.placing import place
+from harness.preflight.static import judge
 from harness.preflight.xrt import FORMATS, parse_xrt
 from tests.preflight.machine import Machine, Verdict
 
@@ -43,6 +42,7 @@ NAMES = [
         "TPU_WORKER_HOSTNAMES",
         "CLOUD_TPU_TASK_ID",
         "TPU_PROCESS_ADDRESSES",
+        "TPU_PROCESS_PORT",
         "TPU_VISIBLE_CHIPS",
         "HARNESS_HOSTS",
         "HARNESS_HOST_INDEX",
@@ -125,15 +125,11 @@ def test_variables_and_metadata(gathered, changes, metadata, version, has_chips,
     )
     placement = place(config, facts)
     claims = Claims(listeners={}, disks={})
-    case = Case(
-        config=config, facts=facts, placement=placement, needs=Needs(), claims=claims, pins=None
-    )
 
-    findings = [
-        f for check in STATIC_CHECKS if check.id != "resources.disk" for f in check.run(case)
-    ]
+    findings = Verdict(
+        judge(config, facts, placement, Needs(), claims, [], for_doctor=True)
+    ).findings
 
-    Verdict(replace(examination, findings=findings))
     assert placement.devices >= placement.local_devices >= 1
     assert 0 <= placement.host_index < placement.host_count
     if error := report.failure(findings):

@@ -52,10 +52,10 @@ def test_all_problems_come_in_one_pass_without_secrets_and_pins_are_written(mach
         "versions.torch",
         "runtime.flags",
         "devices.holders",
-        "mesh.inherited",
         "services.reachable",
     ]
     assert [check for check, status in problems(done).items() if status == "fail"] == failed
+    assert problems(done)["mesh.inherited"] == "warn"
     assert all(check in done.result["failure"]["message"] for check in failed)
     assert done.text.count("fix: ") > len(failed)
     assert "hunter2" not in done.text + str(done.result)

@@ -3,7 +3,7 @@
 import inspect
 import shlex
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from packaging.utils import canonicalize_name
@@ -22,11 +22,16 @@ Findings = Iterator[Finding]
 @dataclass(frozen=True, kw_only=True)
 class Case:
     config: JobConfig
+    # As the workers will see the host, so without the placement's dropped variables.
     facts: Facts
     placement: Placement
     needs: Needs
     claims: Claims
     pins: Pins | None
+    # The values of the dropped variables.
+    dropped: dict[str, str] = field(default_factory=dict)
+    # `doctor` also warns of what the harness mends for its own workers.
+    for_doctor: bool = False
 
     @property
     def env(self) -> dict[str, str]:
@@ -68,7 +73,7 @@ class Case:
 
     def setting(self, name: str) -> str:
         """A variable as one would type it."""
-        return f"{name}={shlex.quote(self.env[name][:200])}"
+        return f"{name}={shlex.quote((self.dropped | self.env)[name][:200])}"
 
 
 # A check leaves the id empty; `Check.run` fills it in.

@@ -64,9 +64,9 @@ def _reinstall(case: Case, pin: Requirement) -> str:
 
 
 def _overrides_package(case: Case) -> bool:
-    chosen = case.facts.libraries.chosen_libtpu
-    return bool(chosen) and not any(
-        chosen == (package.folder / "libtpu/libtpu.so").resolve() for package in _copies(case)[:1]
+    libraries = case.facts.libraries
+    return bool(libraries.chosen_libtpu) and not any(
+        package.folder in libraries.chosen_libtpu_folders for package in _copies(case)[:1]
     )
 
 
@@ -153,13 +153,23 @@ def libtpu_copies(case: Case) -> Findings:
 
 @check("versions.jax")
 def jax(case: Case) -> Findings:
-    """jax, if installed, is the version that torch_xla's Pallas kernels pin, and the job does not
-    import it in a way that takes the TPU."""
+    """If the job uses jax or Pallas kernels, jax is the version that torch_xla pins, and is not
+    imported in a way that takes the TPU. Any other job may have any jax, or none."""
     build, installed = case.facts.build, case.facts.package("jax")
-    if not installed:
-        yield ok("jax is not installed; only Pallas kernels need it")
+    if "jax" not in case.imported:
+        yield ok(
+            f"{installed or 'jax'} is {'unused' if installed else 'not installed'}; "
+            "only Pallas kernels need it"
+        )
         return
-    if "jax" in case.imported and case.env.get("JAX_PLATFORMS") != "cpu":
+    if not installed:
+        yield warn(
+            "the job imports jax or Pallas kernels, and jax is not installed",
+            "It fails as soon as it uses one.",
+            case.install(f"torch-xla[pallas]=={build.version.public}" if build else "jax"),
+        )
+        return
+    if case.env.get("JAX_PLATFORMS") != "cpu":
         yield warn(
             f"the job imports {installed}",
             "If jax starts first it takes the TPU, and every torch_xla computation hangs.",
@@ -180,6 +190,5 @@ def jax(case: Case) -> Findings:
         yield warn(
             f"{installed} is installed, but {build} pins jax{pin}",
             "Pallas kernels may fail to compile, and jax's `tpu` extra brings another libtpu.",
-            f"{case.install(f'jax{pin}', f'jaxlib{pin}')} (without the `tpu` extra), "
-            f"or {case.uninstall('jax', 'jaxlib')}",
+            f"{case.install(f'jax{pin}', f'jaxlib{pin}')} (without the `tpu` extra)",
         )

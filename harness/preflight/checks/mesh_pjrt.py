@@ -1,70 +1,60 @@
 """What PJRT's worker processes inherit, and the ports that they listen on."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 from harness.preflight.checks.base import Case, Findings, check, fail, fail_if, listed, ok, warn
 from harness.preflight.findings import Finding
-from harness.preflight.placing import limited_to_one_chip
-from harness.preflight.topology import count_chips, grid_size, whole_number
+from harness.preflight.inherited import HOST_VARIABLES, Layout, unsuitable
+from harness.preflight.placing import limited_to_one_chip, tpu_layout
+from harness.preflight.topology import whole_number
 
 # Away from a TPU, variables are judged for the commonest host.
 _USUAL_PROCESSES = 4
+_ONLY_WHERE_UNSET = (
+    "torch_xla fills these in for each TPU worker only where they are unset. Start-up then hangs, "
+    'or fails with "Expected 4 worker addresses, got 1" or the like.'
+)
 
 
 @check("mesh.inherited")
 def inherited(case: Case) -> Findings:
     """No variable that xmp.spawn gives each worker is already set to something that cannot suit
-    them all. An inherited value wins in every worker."""
-    facts, placement = case.facts, case.placement
+    them all. The harness leaves such a variable out of its own workers' environment, so only
+    `doctor` warns. It fails if that variable is also the only source of the topology."""
     if case.on_xrt:
         return
+    facts = replace(case.facts, env=case.env | case.dropped)
     placed = case.on_tpu and bool(facts.chips)
     if placed:
-        local, hosts = placement.processes, placement.host_count
+        layout = tpu_layout(case.config, facts)
+    elif limited_to_one_chip(facts):
+        layout = Layout(1, 1)
     else:
-        local = 1 if limited_to_one_chip(facts) else len(facts.chips) or _USUAL_PROCESSES
-        hosts = len(facts.roster.addresses) if facts.roster and local > 1 else 1
-    whole_host = placed and case.config.runtime.mode == "spmd"
-    chips = count_chips(facts.chips, facts.topology) if whole_host else 1
-    if wrong := dict(_unsuitable(case.env, local, local * (hosts or 1), chips)):
-        yield fail_if(
-            placed,
-            "; ".join(f"{case.setting(name)} {problem}" for name, problem in wrong.items()),
-            "torch_xla fills these in for each TPU worker only where they are unset. Start-up "
-            'then hangs, or fails with "Expected 4 worker addresses, got 1" or the like.',
-            f"unset {' '.join(wrong)}",
+        hosts = len(facts.roster.addresses) if facts.roster else 1
+        layout = Layout(len(facts.chips) or _USUAL_PROCESSES, hosts or 1)
+    wrong = unsuitable(facts, layout)
+
+    def described(names: list[str]) -> str:
+        return "; ".join(f"{case.setting(name)} {wrong[name]}" for name in names)
+
+    kept = [name for name in wrong if placed and name not in case.dropped]
+    if kept:
+        exports = " ".join(f'{HOST_VARIABLES[name]}="${name}"' for name in kept)
+        yield fail(
+            described(kept),
+            f"{_ONLY_WHERE_UNSET} The harness cannot leave them out, since nothing else gives "
+            f"{listed(HOST_VARIABLES[name] for name in kept)}.",
+            f"If they describe the host: export {exports}; unset {' '.join(kept)}",
         )
+    if case.for_doctor and (mended := [name for name in wrong if name not in kept]):
+        yield warn(
+            described(mended),
+            f"The harness leaves these out of its TPU workers' environment. {_ONLY_WHERE_UNSET}",
+            f"Before a TPU job that the harness does not start: unset {' '.join(mended)}",
+        )
+    if case.dropped:
+        yield ok(f"the workers do not inherit {listed(case.dropped, 9)}")
     yield ok("no inherited variable gets in the workers' way")
-
-
-def _unsuitable(
-    env: dict[str, str], local: int, total: int, chips: int
-) -> Iterator[tuple[str, str]]:
-    def length(text: str) -> int:
-        return len(text.split(","))
-
-    # Name, how to count what it says, what the job has, and of what.
-    counted = (
-        ("TPU_PROCESS_ADDRESSES", length, total, "processes"),
-        ("TPU_PROCESS_BOUNDS", grid_size, total, "processes"),
-        ("PJRT_LOCAL_PROCESS_COUNT", whole_number, local, "processes per host"),
-        ("TPU_CHIPS_PER_PROCESS_BOUNDS", grid_size, chips, "chips per process"),
-        ("TPU_VISIBLE_CHIPS", length, chips, "chips per process"),
-        ("TPU_VISIBLE_DEVICES", length, chips, "chips per process"),
-    )
-    for name, count, expected, unit in counted:
-        if name in env and count(env[name]) != expected:
-            yield name, f"gives {count(env[name]) or 'no number'} as the {unit}, not {expected}"
-    individual = (
-        "CLOUD_TPU_TASK_ID",
-        "PJRT_LOCAL_PROCESS_RANK",
-        "TPU_PROCESS_PORT",
-        "TPU_VISIBLE_CHIPS",
-        "TPU_VISIBLE_DEVICES",
-    )
-    for name in individual:
-        if name in env and local > 1:
-            yield name, f"would be the same in all {local} workers"
 
 
 @check("mesh.multislice")

@@ -67,7 +67,9 @@ def requirements(case: Case) -> Findings:
         else:
             why = "This job does not depend on it, but a script that does may fail at import."
         yield fail_if(fatal, found, why, _resolution(case, name, group))
-    if missing := [name for name in case.needs.packages if not case.facts.package(name)]:
+    # A script may import kernels that it never calls, so `versions.jax` only warns.
+    required = [name for name in case.needs.packages if name != "jax"]
+    if missing := [name for name in required if not case.facts.package(name)]:
         yield fail(
             f"{listed(missing)} is not installed",
             "The recipe imports it.",

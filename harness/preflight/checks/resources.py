@@ -15,7 +15,9 @@ from harness.preflight.checks.base import (
     skip,
     warn,
 )
+from harness.preflight.facts.chips import GENERATIONS
 from harness.preflight.facts.host import LOG_FOLDER
+from harness.preflight.facts.resources import HUGE_PAGES_FILE
 from harness.units import format_bytes, plural
 
 # An interpreter that has imported torch and torch_xla.
@@ -76,24 +78,23 @@ def memory(case: Case) -> Findings:
 
 @check("resources.device_memory")
 def device_memory(case: Case) -> Findings:
-    """The recipe's state fits one TPU device. This is a lower bound: the compiler's temporaries
-    come on top."""
-    needed, have = case.needs.device_bytes, case.placement.device_memory
+    """The recipe's state fits what the runtime leaves of one TPU device. This is a lower bound:
+    the compiler's temporaries come on top."""
+    needed, generation = case.needs.device_bytes, GENERATIONS.get(case.placement.chip or "")
     if not case.on_tpu or not needed:
         return
-    if not have:
+    if not generation:
         yield skip("the device's memory is not known")
         return
     found = (
-        f"{format_bytes(needed)} is needed on each {case.placement.chip} device, "
-        f"which has {format_bytes(have)}"
+        f"{format_bytes(needed)} is needed on each {generation.name} device, which can give "
+        f"{format_bytes(generation.usable_memory)} of its {format_bytes(generation.device_memory)}"
     )
-    # The runtime keeps 2 to 3% for itself.
-    if needed > have * 0.9:
+    if needed > generation.device_memory * 0.9:
         yield fail_if(
-            needed > have * 0.97,
+            needed > generation.usable_memory,
             found,
-            f"The runtime and the compiler's temporaries come on top of that{_for(case)}. A step "
+            f"The compiler's temporaries come on top of that{_for(case)}. A step "
             "that does not fit ends with RESOURCE_EXHAUSTED.",
             _smaller(case, "use a larger slice"),
         )
@@ -110,8 +111,10 @@ def disk(case: Case) -> Findings:
     by_filesystem: dict[int, dict[Path, int]] = defaultdict(dict)
     free = {}
     for folder, size in wanted.items():
-        state = case.claims.disks[folder]
-        if not state:
+        state = case.claims.disks.get(folder)
+        if folder not in case.claims.disks:
+            yield skip(f"{folder} is not in the capture")
+        elif not state:
             yield skip(f"the file system of {folder} cannot be read")
         elif not state.writable and size:
             yield fail(
@@ -197,6 +200,26 @@ def locked_memory(case: Case) -> Findings:
             "ulimit -l unlimited, or docker run --ulimit memlock=-1",
         )
     yield ok(found)
+
+
+@check("resources.huge_pages")
+def huge_pages(case: Case) -> Findings:
+    """From v5e on, transparent huge pages are always on. libtpu starts and stops slowly without
+    them."""
+    chips, mode = case.facts.chips, case.facts.huge_pages
+    if not (case.on_tpu and chips and chips[0].generation.uses_vfio):
+        return
+    if not mode:
+        yield skip(f"{HUGE_PAGES_FILE} cannot be read")
+    elif mode != "always":
+        yield warn(
+            f"transparent huge pages are set to {mode}",
+            "libtpu then starts and stops slowly, and a run starts it for the probe and the job.",
+            f"echo always | sudo tee {HUGE_PAGES_FILE} (for a container, on its host); where you "
+            "cannot, preflight.probe=false saves one start",
+        )
+    else:
+        yield ok("transparent huge pages are always on")
 
 
 @check("resources.log_folder")

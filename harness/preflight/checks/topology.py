@@ -78,7 +78,8 @@ def _proxy_in_the_way(case: Case) -> str | None:
 @check("mesh.topology")
 def topology(case: Case) -> Findings:
     """The accelerator type is one that torch_xla can read and matches the chips. The grid of
-    hosts matches the list of addresses, and the grid of chips matches the PCI bus."""
+    hosts matches the list of addresses, and the grid of chips matches the PCI bus. A job on one
+    device reads neither grid."""
     facts, stated = case.facts, case.facts.topology
     if case.on_xrt or not (facts.chips or stated):
         return
@@ -107,12 +108,18 @@ def topology(case: Case) -> Findings:
             "torch_xla lays out its processes by the type.",
             _correct(stated, "TPU_ACCELERATOR_TYPE to this slice's type"),
         )
-    # A job on one chip sets bounds of its own.
-    elif not (case.on_tpu and case.placement.devices == 1 and len(facts.chips) > 1):
+    elif not _sets_own_bounds(case, stated):
         yield from _bounds(case, stated)
     source = "metadata" if stated.from_metadata else "variables"
     hosts = plural(len(stated.roster.addresses) or 1, "host")
     yield ok(f"{stated.accelerator.text} with {hosts}, from {source}")
+
+
+def _sets_own_bounds(case: Case, stated: Topology) -> bool:
+    """torch_xla gives a job on one device its bounds, and reads none."""
+    lone_chip = len(case.facts.chips) == 1 and len(stated.roster.addresses) <= 1
+    one_device = case.placement.devices == 1 if case.on_tpu else lone_chip
+    return one_device and bool(case.facts.chips) and case.config.runtime.mode == "replicas"
 
 
 def _bounds(case: Case, stated: Topology) -> Findings:
@@ -146,10 +153,11 @@ def _bounds(case: Case, stated: Topology) -> Findings:
             _correct(stated, "TPU_WORKER_HOSTNAMES and TPU_HOST_BOUNDS to cover the same hosts"),
         )
     elif present and present != chips:
+        spawns = case.config.runtime.mode == "replicas"
         yield fail_if(
-            case.on_tpu,
+            case.on_tpu and spawns,
             f"{says_chips} means {plural(chips, 'chip')} per host, but the PCI bus has {present}",
-            _HANGS,
+            _HANGS if spawns else "Under SPMD only libtpu reads this, so the probe decides.",
             _correct(stated, f"TPU_CHIPS_PER_HOST_BOUNDS to a grid of {present}"),
         )
     elif generation and hosts * chips * generation.counted_per_chip != size:

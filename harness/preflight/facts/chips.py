@@ -22,18 +22,24 @@ class Generation:
     since: tuple[int, int]
     # The --version of `gcloud compute tpus tpu-vm create` that has its driver.
     image: str
+    # What the runtime leaves to a program on one device, as its out-of-memory errors state it.
+    usable_gib: float
+
+    @property
+    def usable_memory(self) -> int:
+        return int(self.usable_gib * _GIB)
 
 
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v2", 2, 8 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base"),
-        Generation("v3", 2, 16 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base"),
-        Generation("v4", 1, 32 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base"),
-        Generation("v5e", 1, 16 * _GIB, True, 1, (2, 1), "v2-alpha-tpuv5-lite"),
-        Generation("v5p", 1, 95 * _GIB, True, 2, (2, 1), "v2-alpha-tpuv5"),
-        Generation("v6e", 1, 32 * _GIB, True, 1, (2, 5), "v2-alpha-tpuv6e"),
-        Generation("7x", 2, 96 * _GIB, True, 2, (2, 9), "v2-alpha-tpu7-ubuntu2404"),
+        Generation("v2", 2, 8 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 7.48),
+        Generation("v3", 2, 16 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 15.48),
+        Generation("v4", 1, 32 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 30.75),
+        Generation("v5e", 1, 16 * _GIB, True, 1, (2, 1), "v2-alpha-tpuv5-lite", 15.75),
+        Generation("v5p", 1, 95 * _GIB, True, 2, (2, 1), "v2-alpha-tpuv5", 95),
+        Generation("v6e", 1, 32 * _GIB, True, 1, (2, 5), "v2-alpha-tpuv6e", 31.25),
+        Generation("7x", 2, 96 * _GIB, True, 2, (2, 9), "v2-alpha-tpu7-ubuntu2404", 94.75),
     )
 }
 # v2 and v3 share an id, and differ in their subsystem. torch_xla counts 0x0056 as a chip too.

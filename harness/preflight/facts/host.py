@@ -2,8 +2,9 @@
 
 import os
 import resource
-from collections.abc import Iterable
-from dataclasses import dataclass
+import socket
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from harness.preflight.facts.resources import (
     Limit,
     Memory,
     read_disk,
+    read_huge_pages,
     read_limit,
     read_memory,
 )
@@ -68,6 +70,12 @@ class Facts:
     xrt_answers: dict[Endpoint, Answer]
     # Looked up only where XRT would use it.
     host_name: HostName | None
+    # The host's short name.
+    host: str = ""
+    # The kernel's mode of transparent huge pages: always, madvise or never.
+    huge_pages: str | None = None
+    # The git commits of torch and torch_xla, where they state one.
+    revisions: dict[str, str] = field(default_factory=dict)
 
     @property
     def chips(self) -> list[Chip]:
@@ -87,6 +95,11 @@ class Facts:
 
     def package(self, name: str) -> Package | None:
         return self.installed.active.get(canonicalize_name(name))
+
+    def without(self, variables: Collection[str]) -> "Facts":
+        """As a process sees the host when it does not inherit these."""
+        kept = {name: value for name, value in self.env.items() if name not in variables}
+        return replace(self, env=kept)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,6 +158,9 @@ def gather(config: PreflightConfig, python: str | None) -> Facts:
         services=[(service, answer.result()) for service, answer in services],
         xrt_answers={endpoint: answer.result() for endpoint, answer in dialled.items()},
         host_name=named.result() if named else None,
+        host=socket.gethostname(),
+        huge_pages=read_huge_pages(root),
+        revisions=_revisions(installed),
     )
 
 
@@ -170,6 +186,15 @@ def _root(sysroot: str | None) -> Path:
             f"preflight.sysroot={sysroot} is not a folder. Give one with sys/, dev/ and proc/."
         )
     return root
+
+
+def _revisions(installed: Installed) -> dict[str, str]:
+    return {
+        name: revision
+        for name in ("torch", "torch_xla")
+        if (package := installed.active.get(canonicalize_name(name)))
+        and (revision := package.revision(name))
+    }
 
 
 def _build(installed: Installed) -> Build | None:

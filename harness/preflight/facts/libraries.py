@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.version import Version
@@ -35,6 +35,8 @@ class Libraries:
     bundled_libtpu: str | None
     # TPU_LIBRARY_PATH with its links followed, if it names a file.
     chosen_libtpu: Path | None
+    # The folders of packages whose own libtpu is that file.
+    chosen_libtpu_folders: list[Path] = field(default_factory=list)
 
 
 def read_libraries(python: Interpreter, installed: Installed, env: Mapping[str, str]) -> Libraries:
@@ -44,6 +46,8 @@ def read_libraries(python: Interpreter, installed: Installed, env: Mapping[str, 
     site = [xla.folder] if xla else []
     searched = [*filter(None, env.get("LD_LIBRARY_PATH", "").split(":")), *_SYSTEM_FOLDERS]
     chosen = _first_file([Path(env.get("TPU_LIBRARY_PATH", ""))])
+    chosen_file = Path(chosen).resolve() if chosen else None
+    folders = {package.folder for package in (*installed.active.values(), *installed.hidden)}
     extensions = [
         folder / file for folder in site for file in names_in(folder) if file.startswith("_XLAC.")
     ]
@@ -60,7 +64,10 @@ def read_libraries(python: Interpreter, installed: Installed, env: Mapping[str, 
         if extensions
         else None,
         bundled_libtpu=_first_file([folder / "torch_xla/lib/libtpu.so" for folder in site]),
-        chosen_libtpu=Path(chosen).resolve() if chosen else None,
+        chosen_libtpu=chosen_file,
+        chosen_libtpu_folders=sorted(
+            folder for folder in folders if (folder / "libtpu/libtpu.so").resolve() == chosen_file
+        ),
     )
 
 

@@ -33,9 +33,11 @@ class Holders:
 def describe_process(root: Path, pid: int) -> Process:
     folder = root / "proc" / str(pid)
     program, *arguments = read(folder / "cmdline").replace("\0", " ").split() or [""]
-    # The program and its script are enough to know it by. What follows may hold a token.
+    # The program, and an interpreter's script, are enough to know it by. The rest may hold a token.
     arguments = [word for word in arguments if word not in ("-m", "-u")]
     script = list(takewhile(re.compile(r"[\w./][\w./-]*").fullmatch, arguments))[:1]
+    if not re.match(r"python|(?:ba|z)?sh$", Path(program).name):
+        script = []
     command = " ".join([program, *script]).strip() or read(folder / "comm") or "unknown command"
     owner = entry(folder)
     is_self = root == Path("/") and pid == os.getpid()

@@ -15,6 +15,7 @@ _CGROUP_LAYOUTS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
     "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+HUGE_PAGES_FILE = "/sys/kernel/mm/transparent_hugepage/enabled"
 # v1 writes "no limit" as a number just under 2**63.
 _NO_LIMIT = 2**60
 
@@ -73,6 +74,12 @@ def _cgroup_bounds(root: Path) -> Iterator[Memory]:
 def _number(text: str, label: str = "") -> int | None:
     found = re.search(rf"^{label}\s*(\d{{1,20}})\b", text, re.MULTILINE)
     return int(found[1]) if found else None
+
+
+def read_huge_pages(root: Path) -> str | None:
+    """The file lists every mode, with the chosen one in brackets."""
+    chosen = re.search(r"\[(\w+)\]", read(root / HUGE_PAGES_FILE[1:]))
+    return chosen[1] if chosen else None
 
 
 def read_disk(folder: Path) -> Disk | None:

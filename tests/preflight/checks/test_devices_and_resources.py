@@ -105,3 +105,29 @@ def test_low_limits_warn(machine):
     machine.limits(files=256, locked=65536)
     expected = {"resources.open_files": "warn", "resources.locked_memory": "warn"}
     assert machine.examine().problems == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "gibibytes", "status"),
+    [
+        ("v3-8", 14.3, "ok"),
+        ("v3-8", 15.47, "warn"),
+        ("v3-8", 15.5, "fail"),
+        ("v5litepod-8", 15.7, "warn"),
+        ("v5litepod-8", 15.8, "fail"),
+    ],
+)
+def test_device_memory_is_what_the_runtime_leaves(machine, kind, gibibytes, status):
+    machine.tpu_vm(kind)
+    verdict = machine.examine(needs={"device_bytes": int(gibibytes * 2**30)})
+    assert verdict["resources.device_memory"].status == status
+
+
+@pytest.mark.parametrize(("kind", "matters"), [("v4-8", False), ("v5litepod-8", True)])
+def test_huge_pages_matter_from_v5e_on(machine, kind, matters):
+    machine.tpu_vm(kind)
+    machine.huge_pages("madvise")
+    verdict = machine.examine()
+    assert verdict.problems == ({"resources.huge_pages": "warn"} if matters else {})
+    assert ("echo always | sudo tee /sys/" in verdict.text("resources.huge_pages")) == matters
+    assert machine.examine({"runtime.device": "cpu"}).problems == {}

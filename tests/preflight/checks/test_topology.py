@@ -81,3 +81,10 @@ def test_a_proxy_in_torch_xlas_way_warns_and_is_not_used(machine):
     assert (verdict.problems, len(machine.requests)) == ({"mesh.metadata": "warn"}, 2)
     machine.env["no_proxy"] = "localhost,.internal"
     assert machine.examine().problems == {}
+
+
+def test_a_lone_chip_under_bounds_of_four(machine):
+    machine.gke_pod("v5litepod-1")
+    machine.variables({"TPU_ACCELERATOR_TYPE": "v5e-1", "TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1"})
+    assert machine.examine().problems == machine.examine({"runtime.device": "cpu"}).problems == {}
+    assert machine.examine({"runtime.mode": "spmd"}).problems == {"mesh.topology": "warn"}

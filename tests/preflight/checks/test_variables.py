@@ -30,12 +30,12 @@ INHERITED = "mesh.inherited"
         ("XLA_FLAGS", "--tf_xla_auto_jit=2", FLAGS, "fail", "fail"),
         ("LIBTPU_INIT_ARGS", "--xla_tpu_enable_flash_attention=true", FLAGS, "ok", "ok"),
         ("LIBTPU_INIT_ARGS", "--xla_cpu_enable_fast_math=true", FLAGS, "warn", "warn"),
-        ("TPU_VISIBLE_CHIPS", "0", INHERITED, "warn", "fail"),
-        ("TPU_PROCESS_PORT", "8471", INHERITED, "warn", "fail"),
-        ("TPU_PROCESS_BOUNDS", "1,1,1", INHERITED, "warn", "fail"),
+        ("TPU_VISIBLE_CHIPS", "0", INHERITED, "warn", "warn"),
+        ("TPU_PROCESS_PORT", "8471", INHERITED, "warn", "warn"),
+        ("TPU_PROCESS_BOUNDS", "1,1,1", INHERITED, "warn", "warn"),
         ("TPU_PROCESS_BOUNDS", "2,2,1", INHERITED, "ok", "ok"),
-        ("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,2,1", INHERITED, "warn", "fail"),
-        ("PJRT_LOCAL_PROCESS_RANK", "0", INHERITED, "warn", "fail"),
+        ("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,2,1", INHERITED, "warn", "warn"),
+        ("PJRT_LOCAL_PROCESS_RANK", "0", INHERITED, "warn", "warn"),
         ("MEGASCALE_NUM_SLICES", "3", "mesh.multislice", "warn", "fail"),
     ],
 )
@@ -65,7 +65,7 @@ def test_one_process_per_host_may_inherit_what_describes_the_host(machine):
     machine.variables({"CLOUD_TPU_TASK_ID": "1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "2,2,1"})
     assert machine.examine({"runtime.mode": "spmd"}).problems == {}
     machine.env["TPU_VISIBLE_CHIPS"] = "0,1"
-    assert machine.examine({"runtime.mode": "spmd"}).problems == {INHERITED: "fail"}
+    assert machine.examine({"runtime.mode": "spmd"}).problems == {INHERITED: "warn"}
 
 
 def test_a_file_that_is_no_compiler_condemns_no_flag(machine):

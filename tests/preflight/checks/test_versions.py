@@ -1,5 +1,6 @@
 import pytest
 
+from recipes.script.spec import ScriptSpec
 from tests.preflight.machine import write
 
 
@@ -107,3 +108,30 @@ def test_clashes_without_a_tpu(machine, packages, problems):
     machine.release("2.2.0")
     machine.install(packages)
     assert machine.examine().problems == problems
+
+
+def test_jax_matters_only_to_a_job_that_uses_it(machine):
+    uses_jax = {"packages": ["jax"]}
+    assert machine.examine(needs=uses_jax).problems == {"versions.jax": "warn"}
+    machine.install({"jax": "0.7.2"})
+    assert machine.examine(needs={}).problems == {}
+    machine.env["JAX_PLATFORMS"] = "cpu"
+    assert "pins jax==0.6.2" in machine.examine(needs=uses_jax)["versions.jax"].found
+
+
+@pytest.mark.parametrize(
+    ("source", "uses_jax"),
+    [
+        ("import jaxtyping, torch_xla  # no jax", False),
+        ("from .jax import helper", False),
+        ("import jax (", False),
+        ("def f():\n    import jax.numpy as jnp", True),
+        ("from torch_xla.experimental import custom_kernel", True),
+        ("from torch_xla.experimental.custom_kernel import flash_attention", True),
+    ],
+)
+def test_a_script_uses_jax_by_its_imports(machine, source, uses_jax):
+    script = machine.folder / "train.py"
+    script.write_text(source)
+    spec = ScriptSpec(_target_="script", name="script", entry=str(script), args=[])
+    assert spec.needs(machine.config(), None).packages == ("jax",) * uses_jax
