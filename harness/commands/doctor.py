@@ -1,6 +1,8 @@
-"""`doctor`: the preflight alone, for this environment or for another interpreter's."""
+"""`doctor`: the preflight alone, for this environment, another interpreter's, or a capture."""
 
 from pathlib import Path
+
+from pydantic import model_validator
 
 from harness.config.job import JobConfig
 from harness.config.schema import Text
@@ -16,30 +18,63 @@ from harness.units import plural
 class Config(JobConfig):
     python: Text | None
     write_pins: Text | None
+    capture: Text | None = None
+    from_capture: Text | None = None
+
+    @model_validator(mode="after")
+    def _one_subject(self) -> "Config":
+        if self.from_capture and (self.capture or self.python or self.preflight.sysroot):
+            raise ValueError(
+                "from_capture looks at no host, so leave out capture, python and preflight.sysroot"
+            )
+        return self
 
 
 def execute(config: Config, result: Result) -> None:
-    examination = examine(config, config.python, for_doctor=True)
+    examination = _examine(config)
     if config.write_pins:
         facts = examination.facts
         count = write_pins(Path(config.write_pins), facts.installed, str(facts.python.version))
         say(f"Wrote {plural(count, 'pin')} to {config.write_pins}.")
-    if config.python:
-        _check_other_interpreter(config, examination, result)
+    if config.python or config.from_capture:
+        _check_alone(config, examination, result)
     else:
         with check_setup(config, examination, result, everything=True):
             pass
     say(f"The preflight passed: {report.tally(result.preflight)}")
 
 
-def _check_other_interpreter(config: Config, examination: Examination, result: Result) -> None:
+def _examine(config: Config) -> Examination:
+    if not (config.capture or config.from_capture):
+        return examine(config, config.python, for_doctor=True)
+    # Imported here, since building the format's validator would slow every other `doctor`.
+    from harness.preflight.capture.format import read_capture, write_capture
+    from harness.preflight.capture.judging import examine_capture
+    from harness.preflight.capture.taking import take_capture
+
+    if config.from_capture:
+        capture = read_capture(Path(config.from_capture))
+        kind = "reconstructed host" if capture.reconstructed else "capture"
+        say(f"Judging the {kind} in {config.from_capture}, without a roll call or a probe.")
+        return examine_capture(config, capture)
+    examination = examine(config, config.python, for_doctor=True)
+    path = write_capture(take_capture(config, examination), Path(str(config.capture)))
+    say(f"Wrote this host's facts to {path}. Read it before you share it.")
+    return examination
+
+
+def _check_alone(config: Config, examination: Examination, result: Result) -> None:
     """There is no roll call: the other hosts would be checking another environment."""
     # Imported here, since its log signatures would slow every other `doctor`.
-    from harness.preflight.foreign_probe import probe_interpreter
+    from harness.preflight.foreign_probe import probe_interpreter, skipped
 
     result.environment, result.preflight = examination.environment, list(examination.findings)
     report.show(examination.findings, everything=True)
-    probed = report.apply_skips(probe_interpreter(config, examination), config.preflight.skip)
+    if config.from_capture:
+        probed = skipped("a capture cannot be probed")
+    else:
+        probed = probe_interpreter(config, examination)
+    probed = report.apply_skips(probed, config.preflight.skip)
     result.preflight += probed
     if any(finding.status != "skip" for finding in probed):
         report.show(probed, everything=True)

@@ -24,7 +24,7 @@ _ERROR_LINE = re.compile(
 
 def probe_interpreter(config: JobConfig, examination: Examination) -> list[Finding]:
     if reason := _reason_not_to(config, examination):
-        return [Finding(check, "skip", reason) for check in _IDS]
+        return skipped(reason)
     stages = ["xla" if config.runtime.backend == "xla" else "torch", "numpy"]
     untried = _reason_to_leave_devices(config, examination)
     stages += [] if untried else ["devices"]
@@ -46,6 +46,10 @@ def probe_interpreter(config: JobConfig, examination: Examination) -> list[Findi
     if untried:
         findings.append(Finding("probe.devices", "skip", untried))
     return [*findings, Finding("probe.collectives", "skip", _NO_COLLECTIVES)]
+
+
+def skipped(reason: str) -> list[Finding]:
+    return [Finding(check, "skip", reason) for check in _IDS]
 
 
 def _reason_not_to(config: JobConfig, examination: Examination) -> str | None:

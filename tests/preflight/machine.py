@@ -18,6 +18,9 @@ from unittest.mock import patch
 from harness.commands.doctor import Config
 from harness.config.compose import compose, validate
 from harness.config.job import Needs, RecipeSpec
+from harness.preflight.capture.format import read_capture, write_capture
+from harness.preflight.capture.judging import examine_capture
+from harness.preflight.capture.taking import take_capture
 from harness.preflight.static import examine
 from tests.support import run_harness
 
@@ -263,6 +266,12 @@ class Machine(ExitStack):
         ):
             config = self.config(keys, needs)
             return Verdict(examine(config, str(self.python), for_doctor=for_doctor))
+
+    def replay(self, verdict, keys=None, needs=None):
+        """The verdict on a capture of that examination, once it has been through its file."""
+        config = self.config(keys, needs)
+        write_capture(take_capture(config, verdict.examination), self.folder / "capture")
+        return Verdict(examine_capture(config, read_capture(self.folder / "capture")))
 
     def doctor(self, *arguments, env=None, output="output", **options):
         """The real command line with our own interpreter, which sees these packages first."""

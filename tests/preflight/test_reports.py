@@ -38,6 +38,10 @@ def test_report(machine, report, request):
     verdict = machine.examine(report.get("keys"), report.get("needs"))
 
     assert verdict.problems == report["expect"]
+    assert (
+        machine.replay(verdict, report.get("keys"), report.get("needs")).findings
+        == verdict.findings
+    )
     for words in report["says"]:
         assert words in verdict.text(next(iter(report["expect"])))
 

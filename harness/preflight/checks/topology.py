@@ -1,6 +1,7 @@
 """The slice as PJRT learns it, from metadata or from GKE's variables."""
 
 from collections import Counter
+from collections.abc import Mapping
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from harness.preflight.checks.base import (
@@ -19,6 +20,7 @@ from harness.preflight.facts.network import Endpoint
 from harness.preflight.topology import BUILT_IN_SIZES, Roster, Setting, Topology, count_chips
 from harness.units import plural
 
+PROXY_VARIABLES = ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")
 _BY_VARIABLES = (
     "export TPU_SKIP_MDS_QUERY=1 with TPU_ACCELERATOR_TYPE, TPU_HOST_BOUNDS, "
     "TPU_CHIPS_PER_HOST_BOUNDS, TPU_WORKER_ID and TPU_WORKER_HOSTNAMES"
@@ -69,10 +71,13 @@ def metadata(case: Case) -> Findings:
 
 
 def _proxy_in_the_way(case: Case) -> str | None:
-    env = case.env
-    name = next(filter(env.get, ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY")), None)
+    name = next(filter(case.env.get, PROXY_VARIABLES), None)
+    return None if is_exempt_from_proxy(case.env) else name
+
+
+def is_exempt_from_proxy(env: Mapping[str, str]) -> bool:
     exempt = {"no": env.get("no_proxy") or env.get("NO_PROXY", "")}
-    return None if proxy_bypass_environment(DEFAULT_SERVER, exempt) else name
+    return bool(proxy_bypass_environment(DEFAULT_SERVER, exempt))
 
 
 @check("mesh.topology")

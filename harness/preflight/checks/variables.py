@@ -8,7 +8,7 @@ from harness.preflight.checks.base import Case, Findings, check, fail, fail_if, 
 from harness.preflight.topology import whole_number
 
 # torch_xla calls int() on these.
-_NUMBERS = (
+NUMBERS = (
     "PT_XLA_DEBUG",
     "XLA_DYNAMO_DEBUG",
     "XLA_EMIT_STEPLOG",
@@ -17,7 +17,7 @@ _NUMBERS = (
     "PJRT_DYNAMIC_PLUGINS",
 )
 # Its C++ reads these as on for `true` and for a number other than 0.
-_SWITCHES = (
+SWITCHES = (
     "XLA_AUTO_SPMD",
     "XLA_DISABLE_FUNCTIONALIZATION",
     "XLA_DOWNCAST_BF16",
@@ -64,7 +64,7 @@ def variables(case: Case) -> Findings:
 
 def _misread(case: Case) -> Findings:
     env = case.env
-    for name in _NUMBERS:
+    for name in NUMBERS:
         if name in env and whole_number(env[name]) is None:
             yield fail_if(
                 case.on_xla,
@@ -72,7 +72,7 @@ def _misread(case: Case) -> Findings:
                 'torch_xla raises "invalid literal for int()" on it.',
                 f"export {name}=1, or unset {name}",
             )
-    for name in _SWITCHES:
+    for name in SWITCHES:
         if env.get(name, "").strip().lower() in _MEANS_ON and not _is_on(case, name):
             why = "torch_xla takes only `true` and numbers for on."
             yield warn(f"{case.setting(name)} is read as off", why, f"export {name}=1")
@@ -117,10 +117,14 @@ def _ignored(case: Case) -> Findings:
             "Upgrade torch_xla, or unset TPU_SKIP_MDS_QUERY",
         )
     for name in sorted(env):
-        meant = get_close_matches(name.upper(), _WORTH_SPELLING_RIGHT, n=1, cutoff=0.9)
-        if meant and meant[0] not in env:
-            why = f"torch_xla reads {meant[0]}."
-            yield warn(f"{name} is ignored", why, f'export {meant[0]}="${name}"; unset {name}')
+        meant = near_miss_of(name)
+        if meant and meant not in env:
+            why = f"torch_xla reads {meant}."
+            yield warn(f"{name} is ignored", why, f'export {meant}="${name}"; unset {name}')
+
+
+def near_miss_of(name: str) -> str | None:
+    return next(iter(get_close_matches(name.upper(), _WORTH_SPELLING_RIGHT, n=1, cutoff=0.9)), None)
 
 
 def _harmful(case: Case) -> Findings:

@@ -22,7 +22,8 @@ class Generation:
     since: tuple[int, int]
     # The --version of `gcloud compute tpus tpu-vm create` that has its driver.
     image: str
-    # What the runtime leaves to a program on one device, as its out-of-memory errors state it.
+    # What the runtime leaves to a program on one device, by its out-of-memory errors. The stated
+    # size of a v5p already leaves out the runtime's share.
     usable_gib: float
 
     @property

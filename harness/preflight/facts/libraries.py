@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 from packaging.version import Version
+from pydantic import BeforeValidator, PlainSerializer
 
 from harness.preflight.facts.files import entry, names_in
 from harness.preflight.facts.interpreter import Interpreter
@@ -18,12 +20,16 @@ _SYSTEM_FOLDERS = ("/lib", "/usr/lib", "/lib64", "/usr/lib64")
 # torch_xla sets this flag itself, so every real extension holds its name.
 _KNOWN_FLAG = b"xla_cpu_enable_fast_math"
 _MOST_FLAGS = 32
+# A capture stores it as text.
+_Version = Annotated[
+    Version, BeforeValidator(lambda text: Version(str(text))), PlainSerializer(str)
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Libraries:
     # The newest symbol version in the libstdc++ that the interpreter loads.
-    glibcxx: Version | None
+    glibcxx: _Version | None
     libpython_name: str
     # Where the loader finds it for torch_xla's extension, and where it lies unfound.
     libpython: str | None

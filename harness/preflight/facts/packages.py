@@ -62,6 +62,11 @@ class Installed:
     # Records that give no name or version.
     damaged: list[Path] = field(default_factory=list)
 
+    def add(self, package: Package) -> None:
+        """In the order of the path."""
+        if self.active.setdefault(package.name, package) is not package:
+            self.hidden.append(package)
+
 
 def read_packages(path: list[str]) -> Installed:
     installed = Installed()
@@ -70,8 +75,8 @@ def read_packages(path: list[str]) -> Installed:
             package = _read(record, folder)
             if package is None:
                 installed.damaged.append(record)
-            elif installed.active.setdefault(package.name, package) is not package:
-                installed.hidden.append(package)
+            else:
+                installed.add(package)
     return installed
 
 

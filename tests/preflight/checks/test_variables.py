@@ -43,7 +43,9 @@ def test_variable(machine, name, value, check, on_cpu, on_tpu):
     machine.env[name] = value
     assert machine.examine()[check].status == on_cpu
     machine.tpu_vm("v4-8")
-    assert machine.examine()[check].status == on_tpu
+    verdict = machine.examine()
+    assert verdict[check].status == on_tpu
+    assert machine.replay(verdict).findings == verdict.findings
 
 
 def test_devices_follow_the_release(machine):

@@ -132,6 +132,8 @@ KINDS = {
     "kv_cache": "ValueError: No available memory for the cache blocks.",
     "damaged_weights": "SafetensorError: Error while deserializing header: HeaderTooLarge",
     "weights_mismatch": "\tsize mismatch for wte.weight: copying a param with shape",
+    "slice_builder": "Failed to establish SliceBuilder grpc channel to localhost:8476",
+    "slice_links": "Mesh build was incomplete, unassigned nodes",
     "model_access": "OSError: You are trying to access a gated repo.",
     "model_unsupported": "ValueError: Unsupported model type rwkv",
 }

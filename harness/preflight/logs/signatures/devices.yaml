@@ -18,6 +18,8 @@
     - "PERMISSION_DENIED: open(/dev/accel<n>)"
     - /dev/accel<n> ... Device or resource busy
     - /dev/vfio ... Device or resource busy
+    - Device or resource busy ... Couldn't open iommu group
+    - "TPU initialization failed: Device or resource busy"
     - TPU is already in use by
     - libtpu.so ... already in use by
   unless: ["open(/dev/accel<n>): Permission denied"]
@@ -29,11 +31,16 @@
     tensorflow or a device in the parent.
 
 - id: tpu_permission
-  match: [/dev/accel<n> ... Permission denied, /dev/vfio ... Permission denied, /dev/vfio ... not permitted]
+  any_level: true
+  match:
+    - /dev/accel<n> ... Permission denied
+    - /dev/vfio ... Permission denied
+    - /dev/vfio ... not permitted
   cause: This account or container may not open the TPU's device files.
   fix: Give it read and write access to /dev/accel* or /dev/vfio/*. In Docker, use --privileged.
 
 - id: tpu_mmap
+  any_level: true
   match: [Couldn't mmap]
   cause: libtpu could not map a chip's memory. A low limit on locked memory is one possible reason.
   fix: >-
@@ -41,6 +48,7 @@
     is the one for this TPU generation.
 
 - id: tpu_topology
+  any_level: true
   match: [Failed to get global TPU topology]
   cause: >-
     libtpu cannot reach all chips of the slice: the VM's image has no driver for them, a container
@@ -114,6 +122,7 @@
     - /dev/accel<n> ... FATAL ERROR
     - Received Error Interrupt! fatal true
     - all pending programs will fail
+  unless: [SLICE_FAILURE_INIT_ERROR]
   cause: >-
     A TPU core stopped while it ran a program: from a bad access or assertion in it, ranks that run
     different programs, or a faulty chip.

@@ -87,17 +87,43 @@
     Start one (`redis-server`), or correct the address. preflight.services=[redis://HOST:6379] tests it
     before any weights load.
 
+- id: slice_links
+  any_level: true
+  match: [SLICE_FAILURE_INIT_ERROR, Mesh build was incomplete]
+  cause: >-
+    libtpu could not link the chips into a slice. The chosen chips or hosts are not the grid that the
+    bounds describe, or a link between two chips is faulty.
+  fix: >-
+    Use the whole slice or one chip, and check the bounds with `harness doctor`. If the whole slice
+    fails too, create it anew.
+
+- id: slice_builder
+  rank: symptom
+  any_level: true
+  match:
+    - Failed to establish SliceBuilder grpc channel
+    - SliceBuilder ... DEADLINE_EXCEEDED
+    - DEADLINE_EXCEEDED ... SliceBuilder
+    - SliceBuilder ... timed out
+    - timed out ... SliceBuilder
+  until: &running [TpuDevice(id=<n>, "loss: <n>", "step: <n>", "device count: <n>"]
+  cause: >-
+    libtpu waited in vain for another process of the slice. That one was not started, failed to open
+    its own chip, or cannot be reached.
+  fix: >-
+    Read the log of the process at that address. On a pod, start every host at once (`harness pod`),
+    and open ports 8471 and 8476 to 8483 between them.
+
 - id: pod_incomplete
   rank: symptom
   any_level: true
   match:
     - Did you run your code on all TPU hosts
     - TPU backend initialization is taking more than
-    - Failed to establish SliceBuilder grpc channel
     - Timed out ... waiting for clients
     - Timed out initializing process group
     - clients joined
-  until: [TpuDevice(id=<n>, "loss: <n>", "step: <n>", "device count: <n>"]
+  until: *running
   cause: This host waited for others that were not started, or that crashed at start-up.
   fix: >-
     Start the same command on every host at once (`harness pod`, or gcloud's --worker=all). If you did,

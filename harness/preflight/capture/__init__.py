@@ -1,0 +1,1 @@
+"""A host's facts in a file, so that `doctor` can judge them on any machine."""

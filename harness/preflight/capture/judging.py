@@ -1,0 +1,80 @@
+"""From a capture to the findings that its host would give."""
+
+from dataclasses import replace
+
+from harness.config.job import JobConfig, Needs
+from harness.preflight.capture.format import Capture
+from harness.preflight.capture.taking import job_digest
+from harness.preflight.facts.chips import GENERATIONS, Chip
+from harness.preflight.facts.host import Claims, Facts
+from harness.preflight.facts.packages import Installed
+from harness.preflight.facts.processes import Holders
+from harness.preflight.facts.services import Service, parse_services
+from harness.preflight.findings import Finding
+from harness.preflight.placing import place
+from harness.preflight.static import Examination, judge
+from harness.preflight.xrt import parse_xrt
+
+
+def examine_capture(config: JobConfig, capture: Capture) -> Examination:
+    facts, stored, recipe = _facts(capture), capture.recipe, config.recipe
+    is_same_job = stored is not None and stored.digest == job_digest(config)
+    placement = place(config, facts)
+    config = config.placed(placement).model_copy(update={"output": capture.output})
+    if stored and is_same_job:
+        needs, own = stored.needs, stored.findings
+    elif recipe:
+        # The recipe's own checks would look for its data on this machine.
+        needs = recipe.needs(config, placement)
+        own = [Finding("recipe.data", "skip", "the capture was not made with these keys")]
+    else:
+        needs, own = Needs(), []
+    claims = Claims(listeners=capture.listeners, disks=capture.disks)
+    examination = judge(config, facts, placement, needs, claims, own, for_doctor=True)
+    dialled = {str(service) for service, _ in facts.services}
+    undialled = [
+        Finding("services.reachable", "skip", f"{service} is not in the capture")
+        for service in parse_services(config.preflight.services)
+        if str(service) not in dialled
+    ]
+    return replace(examination, findings=examination.findings + undialled)
+
+
+def _facts(capture: Capture) -> Facts:
+    installed = Installed(damaged=capture.damaged_records)
+    for package in capture.packages:
+        installed.add(package)
+    chips = [
+        Chip(
+            address=chip.address,
+            generation=GENERATIONS[chip.generation],
+            driver=chip.driver,
+            iommu_group=chip.iommu_group,
+        )
+        for chip in capture.bus or []
+    ]
+    held = {holder.process: holder.files for holder in capture.holders or []}
+    return Facts(
+        env=capture.env,
+        python=capture.python,
+        installed=installed,
+        libraries=capture.libraries,
+        bus=None if capture.bus is None else chips,
+        device_files=capture.device_files,
+        vfio_control=capture.vfio_control,
+        lock_file=capture.lock_file,
+        holders=None if capture.holders is None else Holders(held, capture.unseen_processes),
+        metadata=capture.metadata,
+        memory=capture.memory,
+        shared_memory=capture.shared_memory,
+        log_folder=capture.log_folder,
+        open_files=capture.open_files,
+        locked_memory=capture.locked_memory,
+        services=[(Service(one.scheme, one.endpoint), one.answer) for one in capture.services],
+        xrt=parse_xrt(capture.env),
+        xrt_answers={one.endpoint: one.answer for one in capture.xrt_endpoints},
+        host_name=capture.host_name,
+        host=capture.host,
+        huge_pages=capture.huge_pages,
+        revisions=capture.revisions,
+    )
