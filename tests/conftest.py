@@ -28,3 +28,12 @@ def jobs(tmp_path_factory, isolated_environment):
     shared = Jobs(tmp_path_factory)
     with shared.resources:
         yield shared
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory, isolated_environment):
+    from tests.stand_in.host import StandIn
+
+    shared = StandIn(tmp_path_factory)
+    with shared.resources:
+        yield shared

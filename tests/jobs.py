@@ -81,9 +81,7 @@ class Jobs:
     def prepare(self, *overrides, output=None):
         output = output or self._folders.mktemp("job")
         config = compose("config", JobConfig, [f"output='{output}'", *overrides])
-        count = config.runtime.devices or 1
-        processes = count if config.runtime.backend == "eager" else 1
-        placement = Placement(device="cpu", reason="a test", devices=count, processes=processes)
+        placement = self._place(config)
         job = Job(config=config.placed(placement), placement=placement)
         return job, Supervisor(self._launcher(job), Peers(placement))
 
@@ -104,6 +102,11 @@ class Jobs:
             error = caught
         assert not descendants(supervisor.launcher.pid), "a process outlived its job"
         return Outcome(result.output, error, result.metrics)
+
+    def _place(self, config):
+        count = config.runtime.devices or 1
+        processes = count if config.runtime.backend == "eager" else 1
+        return Placement(device="cpu", reason="a test", devices=count, processes=processes)
 
     def _launcher(self, job):
         backend = job.config.runtime.backend

@@ -32,7 +32,8 @@ def execute(config: JobConfig, result: Result) -> None:
     with Setup(config, examination, result, everything=False) as setup:
         setup.check_hosts()
         say(f"Running {recipe.name} {_describe(config, setup.placement)}.")
-        job = Job(config=config, placement=setup.placement)
+        needs = examination.needs
+        job = Job(config=config, placement=setup.placement, device_bytes=needs.device_bytes)
         supervisor = setup.supervisor
         if recipe.trains:
             result.config["train"]["batch_size"] = config.train.global_batch(job.placement.devices)

@@ -26,6 +26,7 @@ def run_recipe(job: Job, supervisor: Supervisor, result: Result) -> None:
     if job.placement.host_index == 0:
         listeners.append(Scalars(result.output / "tensorboard"))
     stopped: list[Message] = []
+    earlier = result.metrics
 
     def on_event(event: Message) -> None:
         if event["kind"] == "stopped":
@@ -38,7 +39,7 @@ def run_recipe(job: Job, supervisor: Supervisor, result: Result) -> None:
             fault = supervisor.run(job, watchdog_limits(watchdog), on_event)
         finally:
             progress.close()
-            result.metrics = record.metrics()
+            result.metrics = earlier | record.metrics()
         if supervisor.memory.peak:
             result.metrics["peak_rss_mb"] = supervisor.memory.peak / 1e6
         if watchdog.restarts:
@@ -54,6 +55,7 @@ def run_recipe(job: Job, supervisor: Supervisor, result: Result) -> None:
         warn(f"{error.message}\nRestart {restarts + 1} of {watchdog.restarts}.")
         if recipe.trains:
             job = plan_resume(job, "auto", supervisor.peers)
-    if stopped or (supervisor.preempted and not recipe.trains):
-        raise faults.preemption(stopped[0]["outcome"] if stopped else "")
+    if stopped or supervisor.preempted:
+        finished = "The training had already ended." if recipe.trains else ""
+        raise faults.preemption(stopped[0]["outcome"] if stopped else finished)
     recipe.judge(result.metrics)

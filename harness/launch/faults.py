@@ -28,6 +28,20 @@ class Rank:
     phases: set[str] = field(default_factory=set)
 
 
+@dataclass(frozen=True)
+class Starting:
+    """A worker process that has no rank yet."""
+
+    pid: int
+    thread: int
+    # Its number on this host, where each chip has a process.
+    chip: int | None
+
+
+def who_starts(chip: int | None) -> str:
+    return "A worker process" if chip is None else f"The process of chip {chip}"
+
+
 class Blame(IntEnum):
     """Of several faults, on one host or many, the lowest is the cause and the rest follow."""
 
@@ -70,14 +84,17 @@ def how_it_ended(status: int, out_of_memory: bool) -> str:
     return f"{ending}, not for want of memory," if -status == signal.SIGKILL else ending
 
 
-def process_died(ranks: list[Rank], status: int, dump: str, out_of_memory: bool) -> Fault:
+def process_died(
+    ranks: list[Rank], status: int, dump: str, out_of_memory: bool, chip: int | None = None
+) -> Fault:
     """`ranks` are the threads of the process, if it got as far as starting any."""
     ending = how_it_ended(status, out_of_memory)
     fix = "\nfix: lower train.batch_size, or use a host with more memory" if out_of_memory else ""
-    if not ranks:
-        message = f"A worker process {ending} in phase startup.{fix}"
-        return Fault(WorkerError(message, phase="startup"))
     by_thread = stacks.parse(dump)
+    if not ranks:
+        stack = "".join(f"\n{stack}" for stack in by_thread.values() if stack.current)
+        message = f"{who_starts(chip)} {ending} in phase startup.{stack}{fix}"
+        return Fault(WorkerError(message, phase="startup"))
     crashed = [r for r in ranks if r.thread in by_thread and by_thread[r.thread].current]
     rank = min(crashed or ranks, key=lambda rank: (rank.done, rank.step or 0, rank.number))
     who = f"Rank {rank.number}"
@@ -97,6 +114,27 @@ def returned_early(rank: Rank) -> Fault:
     return Fault(_about(rank, WorkerError, message))
 
 
+def hang_at_start(processes: list[Starting], folder: Path, limit: str) -> Fault:
+    """All wait for the whole slice, so the one at fault is the one whose stack is unlike theirs."""
+    stacks.request_dumps(folder, (process.pid for process in processes))
+    alike: dict[str, list[Starting]] = {}
+    for process in sorted(processes, key=lambda process: process.chip or 0):
+        found = stacks.parse(stacks.read_dump(folder, process.pid)).get(process.thread)
+        alike.setdefault(str(found or ""), []).append(process)
+    stack, stuck = min(alike.items(), key=lambda item: len(item[1]))
+    who = who_starts(stuck[0].chip)
+    if len(stuck) > 1 and stuck[0].chip is not None:
+        who = f"The process of each of chips {', '.join(str(process.chip) for process in stuck)}"
+    message = f"{who} hung in phase startup, and the limit is {limit}.\n{_shown(stack)}"
+    # If all are at the same place, they may be waiting for another host.
+    blame = Blame.WAITING if len(stuck) == len(processes) > 1 else Blame.SILENT
+    return Fault(DeadlineError(message, phase="startup"), blame)
+
+
+def _shown(stack: object) -> str:
+    return f"Its stack, innermost last:\n{stack}" if stack else "Its process does not respond."
+
+
 def hang(ranks: list[Rank], folder: Path, now: float, limit: str) -> Fault:
     """Name the rank that the others are waiting for. `limit` is the key=value that ran out."""
     running = [rank for rank in ranks if not rank.done]
@@ -111,11 +149,9 @@ def hang(ranks: list[Rank], folder: Path, now: float, limit: str) -> Fault:
     finished = [rank for rank in ranks if rank.done]
     if finished and waiting(rank):
         return returned_early(finished[0])
-    stack = found[rank.number]
     message = (
         f"Rank {rank.number} hung {where(rank.phase, rank.step)}: silent for "
-        f"{now - rank.heard:.1f} s, and the limit is {limit}.\n"
-        + (f"Its stack, innermost last:\n{stack}" if stack else "Its process does not respond.")
+        f"{now - rank.heard:.1f} s, and the limit is {limit}.\n{_shown(found[rank.number])}"
     )
     blame = Blame.WAITING if waiting(rank) else Blame.SILENT
     return Fault(_about(rank, DeadlineError, message), blame)

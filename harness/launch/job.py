@@ -20,6 +20,8 @@ class Job:
     torn: tuple[str, ...] = ()
     # False where the hosts of a pod have no folder in common.
     can_save: bool = True
+    # What the preflight expects the job to need on one device.
+    device_bytes: int = 0
 
     @property
     def ranks_in_step(self) -> bool:

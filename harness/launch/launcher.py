@@ -32,6 +32,12 @@ _CLEANUP_S = 30
 _ENDINGS = {"process_ended": 1, "job_ended": 2, "launcher_ended": 3}
 
 
+def worker_environment(placement: Placement) -> dict[str, str]:
+    """The one place that tells torch_xla which hardware to open."""
+    kept = {name: os.environ[name] for name in os.environ.keys() - placement.dropped_variables}
+    return kept | {"PJRT_DEVICE": placement.device.upper()}
+
+
 class Launcher:
     """Starts importing at once. Leaving the `with` block ends every process."""
 
@@ -44,6 +50,7 @@ class Launcher:
         # Whether `poll` returns as soon as there is an event, for a caller that minds latency.
         self.prompt = False
         self._rank_channels: dict[int, Channel] = {}
+        self._process_channels: dict[int, Channel] = {}
         # An abstract address has no length limit to meet and leaves no file behind.
         self._address = f"\0xla-harness-{secrets.token_hex(8)}"
         self._listener = socket.socket(socket.AF_UNIX)
@@ -59,7 +66,7 @@ class Launcher:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=(theirs.fileno(), lifeline),
-            env={**os.environ, "PJRT_DEVICE": placement.device.upper()},
+            env=worker_environment(placement),
             start_new_session=True,
         )
         theirs.close()
@@ -90,6 +97,7 @@ class Launcher:
 
     def start(self, job: Job) -> None:
         self.busy = True
+        self._process_channels.clear()
         stacks = str(self.logs.stacks.resolve())
         with suppress(BrokenPipeError):  # `poll` will tell how the launcher died
             self._control.send("run", job=job.to_json(), address=self._address, stacks=stacks)
@@ -98,6 +106,12 @@ class Launcher:
         """To a rank that has said hello, from any thread. If it has died, `poll` will tell."""
         with suppress(OSError, KeyError):
             self._rank_channels[rank].send(kind, **fields)
+
+    def order_stop(self) -> None:
+        """To every worker process. A signal could be lost, or taken by the device's plugin."""
+        for channel in self._process_channels.values():
+            with suppress(OSError):
+                channel.send("stop")
 
     def end_job(self) -> None:
         """Kill the running job, if any, and wait until it has let go of the devices."""
@@ -143,6 +157,8 @@ class Launcher:
         match message["kind"]:
             case "hello":
                 self._rank_channels[message["rank"]] = source
+            case "starting":
+                self._process_channels[message["pid"]] = source
             case "ready":
                 self.pid = message["pid"]
             case "job_ended":

@@ -1,17 +1,20 @@
 """`logs/`: a file for each rank, and one for what the runtime prints on this host."""
 
 import codecs
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from harness.console import relay
+from harness.preflight.facts.host import LOG_FOLDER
 from harness.preflight.logs import Cause, diagnose_text
 from harness.redact import redact
 
 # A line this long is written out unfinished.
 _LONGEST_LINE = 1 << 20
+_LIBTPU_TAIL = 64 << 10
 
 
 class Logs:
@@ -25,6 +28,7 @@ class Logs:
         self.shows_host_output = False
         self._files: dict[Path, BinaryIO] = {}
         self._starts: dict[Path, int] = {}
+        self._began = 0.0
         self._unfinished: dict[tuple[Path, str], str] = {}
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {stream: decoder("replace") for stream in ("stdout", "stderr")}
@@ -62,12 +66,24 @@ class Logs:
     def begin_job(self) -> None:
         self._starts.clear()
         self.stacks.mkdir(exist_ok=True)
+        self._began = self.stacks.stat().st_mtime
 
     def collect_stacks(self) -> None:
         for dump in self.stacks.glob("*"):
             if text := dump.read_text(errors="replace"):
                 self.record(None, f"Stacks of process {dump.stem}:\n{text}")
         shutil.rmtree(self.stacks, ignore_errors=True)
+
+    def collect_libtpu(self, pids: set[int]) -> None:
+        """The end of its own logs, whose names end with the id of the process that wrote them."""
+        target = self.host_log.with_name(f"libtpu-{self.host_log.name}")
+        folder = Path(os.environ.get("TPU_LOG_DIR") or LOG_FOLDER)
+        for pid in sorted(pids):
+            with suppress(OSError):
+                for log in sorted(folder.glob(f"*.{pid}")):
+                    # The folder outlasts many jobs, and their ids come round again.
+                    if log.stat().st_mtime >= self._began:
+                        self._write(target, f"From {log}:\n{_tail(log, 0, _LIBTPU_TAIL)}\n")
 
     def likely_cause(self) -> Cause | None:
         """What `explain` makes of the present job's logs."""
@@ -78,9 +94,8 @@ class Logs:
         self.finish_lines()
         parts = []
         for path, start in self._starts.items():
-            with suppress(OSError), path.open("rb") as file:
-                file.seek(max(start, path.stat().st_size - limit))
-                parts.append(file.read().decode(errors="replace"))
+            with suppress(OSError):
+                parts.append(_tail(path, start, limit))
         return "".join(parts)
 
     def finish_lines(self) -> None:
@@ -99,3 +114,9 @@ class Logs:
             self._write(path, text[:end])
             if path != self.host_log or (stream == "stdout" and self.shows_host_output):
                 relay(stream, text[:end])
+
+
+def _tail(path: Path, start: int, limit: int) -> str:
+    with path.open("rb") as file:
+        file.seek(max(start, path.stat().st_size - limit))
+        return file.read().decode(errors="replace")

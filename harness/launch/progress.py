@@ -83,6 +83,12 @@ def summarise(metrics: dict[str, Any]) -> None:
     parts = [form.format(metrics[name]) for name, form in _SUMMARY.items() if name in metrics]
     if "peak_rss_mb" in metrics:
         parts.append(f"peak memory {format_bytes(metrics['peak_rss_mb'] * 1e6)}")
+    if peak := metrics.get("device_peak_bytes"):
+        estimate = metrics.get("device_estimate_bytes")
+        beside = f" (the preflight estimated {format_bytes(estimate)})" if estimate else ""
+        parts.append(f"{format_bytes(peak)} on the fullest device{beside}")
+    if "probe_s" in metrics:
+        parts.append(f"{metrics['probe_s']:.1f} s in the probe")
     console.say(", ".join(parts))
     if fallbacks := metrics.get("cpu_fallbacks"):
         console.warn(f"These operations left the device for the host's CPU: {', '.join(fallbacks)}")

@@ -22,7 +22,7 @@ class Scalars:
         # TensorBoard's own writer would probe for TensorFlow, which takes the TPU.
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
         self._window: list[Message] = []
-        self._step = self._last_step = 0
+        self._step = self._last_step = self._peak = 0
 
     def add(self, event: Message) -> None:
         if event["kind"] == "plan":
@@ -35,6 +35,11 @@ class Scalars:
                 self._write_window()
         elif event["kind"] == "metrics" and event.get("group"):
             self._write({f"{event['group']}/{k}": v for k, v in event["values"].items()})
+        elif event["kind"] == "counters":
+            memory = {k: v for k, v in event["values"].items() if k.startswith("device_")}
+            if memory and memory["device_peak_bytes"] > self._peak:
+                self._peak = memory["device_peak_bytes"]
+                self._write({f"memory/{name}": value for name, value in memory.items()})
 
     def _write_window(self) -> None:
         window, self._window = self._window, []

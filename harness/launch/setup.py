@@ -1,11 +1,13 @@
 """The preflight from end to end: static findings, the roll call on a pod, then the probe."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from harness.config.job import JobConfig
+from harness.console import say
 from harness.errors import PreflightError
 from harness.launch.job import Job
 from harness.launch.peers import Peers
@@ -58,6 +60,10 @@ class Setup:
         from harness.launch.logs import Logs
         from harness.launch.supervisor import Supervisor
 
+        if dropped := self.placement.dropped_variables:
+            say(
+                f"Starting the workers without {', '.join(dropped)}: torch_xla sets each one's own."
+            )
         logs = self._resources.enter_context(Logs(self._result.output, self.placement.host_index))
         launcher = self._resources.enter_context(Launcher(self.config, self.placement, logs))
         return Supervisor(launcher, self.peers)
@@ -81,7 +87,10 @@ class Setup:
                 raise failure
         with self.peers.together():
             job = Job(config=self.config, placement=self.placement, probe=True)
-            if failure := self.add(probe_devices(self.supervisor, job, limit)):
+            began = time.monotonic()
+            findings = probe_devices(self.supervisor, job, limit)
+            self._result.metrics["probe_s"] = time.monotonic() - began
+            if failure := self.add(findings):
                 raise failure
 
     def add(self, findings: list[Finding]) -> PreflightError | None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 # A real-time signal, because users' scripts claim SIGUSR1 and SIGUSR2.
@@ -15,7 +16,7 @@ _DUMP_WAIT_S = 0.5
 _THREAD = re.compile(r"^(Current thread|Thread) (0x[0-9a-f]+).*\n((?:  File .*\n)*)", re.MULTILINE)
 _PASSED_THROUGH = re.compile(r'/(threading|contextlib)\.py"|/torch/(?!distributed/)')
 _MEETING_OTHERS = re.compile(r"/(harness/runtime|torch_xla|torch/distributed)/")
-_START_OF_RANK = "in run_rank"
+_START_OF_RANK = re.compile("in (run_rank|start_runtime)$")
 _SHOWN_FRAMES = 12
 
 
@@ -33,8 +34,8 @@ class Stack:
         return bool(_MEETING_OTHERS.search(innermost))
 
     def __str__(self) -> str:
-        own = next((i for i, f in enumerate(self.frames) if _START_OF_RANK in f), len(self.frames))
-        return "\n".join(reversed(self.frames[: min(own, _SHOWN_FRAMES)]))
+        own = takewhile(lambda frame: not _START_OF_RANK.search(frame), self.frames)
+        return "\n".join(reversed(list(own)[:_SHOWN_FRAMES]))
 
 
 def dump_file(folder: Path, pid: int) -> Path:

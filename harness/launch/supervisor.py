@@ -48,7 +48,7 @@ class Supervisor:
         except Signalled as signalled:
             fault = Fault(interruption(signalled.number))
         self.launcher.end_job()
-        self.launcher.logs.collect_stacks()
+        watch.collect_logs()
         return fault
 
     def _follow(self, watch: Watch) -> None:

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from harness.errors import DeadlineError, WorkerError, error_from
 from harness.launch import faults, stacks
 from harness.launch.channel import Message
-from harness.launch.faults import Blame, Fault, Rank
+from harness.launch.faults import Blame, Fault, Rank, Starting
 from harness.launch.job import Job
 from harness.launch.launcher import Launcher
 from harness.launch.memory import MemoryWatch
 
 # A peer's closed connection is an effect. Its cause gets this long to show itself.
 _ECHO_WAIT_S = 0.5
+# Before the first step has ended there is nothing to save, and its compile may take minutes.
+_FIRST_STEP_WAIT_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,16 @@ class Watch:
         self._faults: list[Fault] = []
         self._first_fault_at = 0.0
         self._last_heard = time.monotonic()
-        self.stopping = False
+        self._starting: dict[int, Starting] = {}
+        self._pids: set[int] = set()
+        self._has_trained = False
+        self._stop_asked_at: float | None = None
         launcher.logs.begin_job()
         launcher.start(job)
+
+    @property
+    def stopping(self) -> bool:
+        return self._stop_asked_at is not None
 
     @property
     def fault(self) -> Fault | None:
@@ -70,26 +79,44 @@ class Watch:
         return self._launcher.busy
 
     def stop(self) -> None:
-        """Pass SIGTERM on. Training saves and returns; a script does what it does under stock."""
-        self.stopping = True
+        """Training saves and returns. A script gets SIGTERM, and does what it does under stock."""
+        self._stop_asked_at = time.monotonic()
         pids = {rank.pid for rank in self.ranks.values() if rank.step}
         if not pids:
             self._add(Fault(faults.preemption("No step had run yet.")))
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+        elif self._job.ranks_in_step:
+            self._launcher.order_stop()
+        else:
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGTERM)
+
+    def collect_logs(self) -> None:
+        """Once the job's processes have ended."""
+        self._launcher.logs.collect_stacks()
+        if self._faults and self._job.placement.device == "tpu":
+            self._launcher.logs.collect_libtpu(self._pids)
 
     def suspect_hang(self) -> None:
         """Another host's deadline passed, so the rank that holds it up may be one of ours."""
-        if not self._faults and any(not rank.done for rank in self.ranks.values()):
-            self._report_hang(self._limit(next(iter(self.ranks.values())).phase))
+        phases = [rank.phase for rank in self.ranks.values() if not rank.done]
+        if not self._faults and (phases or self._starting):
+            self._report_hang(self._limit(next(iter(phases), "startup")))
 
     def _handle(self, event: Message) -> None:
         now = time.monotonic()
         match event["kind"]:
             case "output":
                 return  # a rank that only prints is not making progress
+            case "starting":
+                self._starting[event["pid"]] = Starting(
+                    event["pid"], event["thread"], event["chip"]
+                )
+                self._pids.add(event["pid"])
+            case "loss":
+                self._has_trained = True
             case "hello":
+                self._starting.pop(event["pid"], None)
                 self.ranks[event["rank"]] = Rank(event["rank"], event["pid"], event["thread"], now)
                 self._memory.relist()
             case "at":
@@ -133,7 +160,8 @@ class Watch:
             return
         dump = stacks.read_dump(self._launcher.logs.stacks, pid)
         out_of_memory = status == -signal.SIGKILL and self._memory.ran_out()
-        self._add(faults.process_died(ranks, status, dump, out_of_memory))
+        chip = self._starting[pid].chip if pid in self._starting else None
+        self._add(faults.process_died(ranks, status, dump, out_of_memory, chip))
 
     def _check_early_returns(self) -> None:
         """A script's ranks may do unequal work, as long as none is left waiting for another."""
@@ -145,12 +173,19 @@ class Watch:
 
     def _check_deadlines(self) -> None:
         now = time.monotonic()
+        waited = now - (self._stop_asked_at or now)
+        if self._job.ranks_in_step and not self._has_trained and waited > _FIRST_STEP_WAIT_S:
+            self._add(Fault(faults.preemption("No step had ended yet.")))
+            return
         running = [rank for rank in self.ranks.values() if not rank.done]
         for rank in running:
             if now - rank.heard > self._limit(rank.phase).seconds:
                 self._report_hang(self._limit(rank.phase))
                 return
         if not running and now - self._last_heard > self._limit("startup").seconds:
+            if self._starting:
+                self._report_hang(self._limit("startup"))
+                return
             what = "ended, but their processes did not" if self.ranks else "did not start"
             message = f"The ranks {what} within {self._limit('startup')}."
             self._add(Fault(DeadlineError(message, phase="startup"), Blame.SILENT))
@@ -159,8 +194,11 @@ class Watch:
         return self._limits.get(phase, self._limits["train"])
 
     def _report_hang(self, limit: Limit) -> None:
-        ranks = list(self.ranks.values())
-        self._add(faults.hang(ranks, self._launcher.logs.stacks, time.monotonic(), str(limit)))
+        ranks, folder = list(self.ranks.values()), self._launcher.logs.stacks
+        if self._starting:
+            self._add(faults.hang_at_start(list(self._starting.values()), folder, str(limit)))
+        else:
+            self._add(faults.hang(ranks, folder, time.monotonic(), str(limit)))
 
     def _add(self, fault: Fault) -> None:
         if not self._faults:

@@ -26,7 +26,8 @@ class Case(Workload):
     on_cpu: Workload = Workload()
     checks: list[Check] = Field([])
     expect: dict[str, JsonValue] = Field({})
-    parity: Share = 1e-4
+    # Default: by the kind of device.
+    parity: Share | None = None
     drift: Share = DEFAULT_DRIFT
     single_host: bool = False
     # Default: the suite's.

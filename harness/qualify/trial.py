@@ -15,6 +15,8 @@ from harness.qualify.verdicts import Row, Verdict, of_exit_code
 from harness.training.checkpoint.storage import Folder, step_name
 from harness.units import plural
 
+# `highest` covers matmuls only, and a TPU's exp and log1p may be 2e-4 off.
+_PARITY = {"cpu": 1e-4, "tpu": 1e-3}
 # A resumed run repeats the same arithmetic on the same devices.
 _RESUME_GAP = 1e-6
 _NO_SHARED_FOLDER = "On a pod it needs train.checkpoint_root, a folder or URL that all hosts see."
@@ -138,7 +140,10 @@ class Trial:
         keys = {"runtime.backend": "eager", "runtime.device": "cpu", "runtime.devices": devices}
         keys["train.batch_size"] = batch
         run = self._run("eager", *(override(key, value) for key, value in keys.items()))
-        return run, *self._compare(run, 0, self.case.parity, "eager PyTorch's")
+        parity = self.case.parity
+        if parity is None:
+            parity = _PARITY[self._placement.device]
+        return run, *self._compare(run, 0, parity, "eager PyTorch's")
 
     def _check_resume(self) -> tuple[Run, Verdict, str]:
         saved = Folder(self._root("run-1")) / "checkpoints" / step_name(self._halfway)

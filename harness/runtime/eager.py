@@ -139,5 +139,8 @@ class EagerRuntime:
     def costs(self) -> None:
         return None
 
+    def peak_bytes(self) -> None:
+        return None
+
     def fallbacks(self) -> list[str]:
         return []

@@ -99,5 +99,8 @@ class Runtime(Protocol):
     def costs(self) -> Costs | None:
         """So far on this rank. None where nothing is traced."""
 
+    def peak_bytes(self) -> int | None:
+        """The most memory that this rank's device has held. None where it is not reported."""
+
     def fallbacks(self) -> list[str]:
         """Operations that ran on the host because the device has no lowering for them."""

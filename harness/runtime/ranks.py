@@ -2,11 +2,13 @@
 
 import faulthandler
 import os
+import select
 import signal
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -14,7 +16,7 @@ from typing import Any, NoReturn
 from harness.errors import HarnessError, WorkerError
 from harness.launch import stacks
 from harness.launch.channel import Channel
-from harness.launch.faults import where
+from harness.launch.faults import where, who_starts
 from harness.launch.job import Job
 from harness.runtime import output
 from harness.runtime.protocol import PeerLost, Runtime
@@ -61,10 +63,45 @@ class Ranks:
         faulthandler.enable(dump)
         faulthandler.register(stacks.DUMP_SIGNAL, dump)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        channel = Channel.connect(self.order["address"])
+        self._process = Reporter(channel, None)
+        self._announce(chip=None)
         if self.job.ranks_in_step:
-            signal.signal(signal.SIGTERM, lambda *_: self._preempted.set())
-            # A data loader's processes are ended by SIGTERM.
-            os.register_at_fork(after_in_child=_default_sigterm)
+            self._listen_for_stop(channel)
+
+    def _announce(self, chip: int | None) -> None:
+        self._process.send("starting", pid=os.getpid(), thread=threading.get_ident(), chip=chip)
+
+    def _listen_for_stop(self, channel: Channel) -> None:
+        """The supervisor orders it, and pre-emption may also signal this process itself."""
+        # Python runs a handler only when the main thread wakes, which may be never.
+        signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGTERM, lambda *_: self._preempted.set())
+        # A data loader's processes are ended by SIGTERM.
+        os.register_at_fork(after_in_child=_default_sigterm)
+
+        def listen() -> None:
+            while select.select([channel.connection.fileno(), signals], [], [])[0] == [signals]:
+                if signal.SIGTERM in os.read(signals, 4096):
+                    break
+            self._preempted.set()
+
+        threading.Thread(target=listen, daemon=True).start()
+
+    @contextmanager
+    def opening_devices(self, chip: int | None) -> Iterator[None]:
+        """Around the start of the runtime, in the main thread."""
+        self._announce(chip)
+        try:
+            yield
+        except Exception as error:
+            found = f"{who_starts(chip)} could not start: {type(error).__name__}: {error}"
+            failure = WorkerError(found)
+            failure.__cause__ = error
+            fail(self._process, failure)
+        # libtpu installs a handler of its own, behind Python's back.
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
     def run_rank(
         self,
@@ -104,6 +141,7 @@ class Ranks:
 
 
 def _default_sigterm() -> None:
+    signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 

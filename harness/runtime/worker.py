@@ -16,7 +16,7 @@ class Worker:
     reporter: Reporter
     # One rank on each host speaks for all, where all would say the same.
     leads: bool
-    # Set when this process receives SIGTERM.
+    # Set when the supervisor orders a stop, or this process receives SIGTERM.
     preempted: threading.Event
 
     @property
@@ -26,6 +26,12 @@ class Worker:
     @property
     def global_batch(self) -> int:
         return self.config.train.global_batch(self.runtime.devices)
+
+    def device_memory(self) -> dict[str, int]:
+        """As metrics: the device's peak where the runtime reports it, and the recipe's estimate."""
+        peak, estimate = self.runtime.peak_bytes(), self.job.device_bytes
+        values = {"device_peak_bytes": peak, "device_estimate_bytes": peak and estimate}
+        return {name: value for name, value in values.items() if value}
 
     def say(self, text: str, warning: bool = False) -> None:
         """Once a host, however many ranks call it."""

@@ -55,7 +55,7 @@ def serve(job: Job, setup: Setup, result: Result) -> None:
             say(f"Listening on http://{server.endpoint}. /health is 503 until the model is ready.")
             service.run()
     finally:
-        result.metrics = service.metrics()
+        result.metrics |= service.metrics()
 
 
 class Service:
@@ -137,7 +137,7 @@ class Service:
                 with suppress(ProcessLookupError):
                     os.killpg(launcher.keeper.pid, signal.SIGKILL)
             sender.shutdown(cancel_futures=True)
-            launcher.logs.collect_stacks()
+            watch.collect_logs()
         error = watch.fault.error if watch.fault else WorkerError("The engine returned.")
         cause = launcher.logs.likely_cause() if error.kind in ("worker", "deadline") else None
         error.message += f"\n{describe(cause)}" if cause else ""

@@ -37,7 +37,7 @@ class CompileWatch:
             costs = runtime.costs()
             timed = {"compile_s": costs.compile_s} if costs and costs.compile_s else {}
             values = {**counts, **timed, "cpu_fallbacks": runtime.fallbacks()}
-            reporter.send("counters", values=values)
+            reporter.send("counters", values=values | self._worker.device_memory())
 
     def _warn(self, batch: Tensors) -> None:
         self._warnings += 1

@@ -69,13 +69,12 @@ class Loop:
             self._worker.say(f"The checkpoint is at step {last}, so there is nothing to train.")
         else:
             self._train_until(last)
-        if self._stopping:
+        if self._train.checkpoint_every and not self._stopping:
+            self._saver.save(self._position)
+        if not self._agree_to_stop() and (evaluation := self._task.evaluation()):
+            self._evaluate(evaluation)
+        if self._agree_to_stop():
             self._reporter.send("stopped", outcome=self._saver.save_if_possible(self._position))
-        else:
-            if self._train.checkpoint_every:
-                self._saver.save(self._position)
-            if evaluation := self._task.evaluation():
-                self._evaluate(evaluation)
         self._compiles.report()
         self._costs.report()
 
@@ -103,6 +102,7 @@ class Loop:
                     profiling.close()
                 if saves:
                     self._saver.save(self._position)
+                    self._agree_to_stop()
                 if saves or ends_profile:
                     self._completed_at = time.perf_counter()
             self._collect(keep=0)
@@ -134,13 +134,20 @@ class Loop:
         if self._rate is None or self._rate[0] != lr:
             # Shape [1], because a scalar of 0 or 1 would be baked into the graph.
             self._rate = lr, runtime.put({_LR: torch.tensor([lr], dtype=torch.float32)}, False)
-        stop = {_STOP: self._stop_flags[str(self._worker.preempted.is_set())]}
         # The random state is a function of these three, so a checkpoint need hold no more.
         runtime.seed(
             hash((self._task.config.seed, step, runtime.rank * (runtime.parts > 1))) % 2**63
         )
-        outputs = self._step(self._state.tensors, batch | self._rate[1] | stop)
+        outputs = self._step(self._state.tensors, batch | self._rate[1] | self._stop_flag())
         self._dispatched.append(_Dispatched(step, lr, outputs["totals"]))
+
+    def _stop_flag(self) -> Tensors:
+        return {_STOP: self._stop_flags[str(self._worker.preempted.is_set())]}
+
+    def _agree_to_stop(self) -> bool:
+        """Between steps, where no step's collective carries the request."""
+        self._stopping = self._stopping or self._saver.on_any_rank(self._worker.preempted.is_set())
+        return self._stopping
 
     def _collect(self, keep: int) -> None:
         """Wait for all but the last `keep` steps. Every rank sees a stop at the same step."""
@@ -169,6 +176,8 @@ class Loop:
         compiled = self._runtime.compile(score, split=set(self._state.rows))
         for number, host_batch in enumerate(evaluation.batches()):
             self._reporter.at("evaluate" if number else "compile")
+            if self._agree_to_stop():
+                return
             batch = self._on_device(host_batch)
             rows = self._runtime.fetch(compiled(self._state.tensors, batch)["rows"])
             self._compiles.check(batch, warming_up=number == 0)

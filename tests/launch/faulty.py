@@ -70,7 +70,7 @@ def main(worker):
     import torch
 
     from harness.training.loop import train
-    from harness.training.task import Task
+    from harness.training.task import Evaluation, Task
 
     spec, runtime = worker.config.recipe, worker.runtime
 
@@ -94,12 +94,36 @@ def main(worker):
                 yield {"x": torch.full((len(runtime.blocks), width), value)}
 
         def step(self, state, batch, lr):
+            if spec.fault == "read_state":
+                before = state["count"].cpu().item()
+                return (state["count"].add_(1) * 0 + (before + 1)).sum() / runtime.parts
             count = state["count"].add_(1)
             if spec.fault == "item":
                 return (count * 0 + count.item()).sum() / runtime.parts
+            if spec.fault == "constant" and runtime.rank == spec.rank:
+                return (count.exp().log()).sum() / runtime.parts
             if spec.fault == "random":
                 return torch.rand(1, device=runtime.device).sum()
             return count.sum() / runtime.parts + batch["x"].sum()
+
+        def evaluation(self):
+            return Endless() if spec.fault == "stop_in_evaluation" else None
+
+    class Endless(Evaluation):
+        def batches(self):
+            for number in count():
+                if number == 3 and runtime.rank == spec.rank:
+                    os.kill(os.getpid(), signal.SIGTERM)
+                yield {"x": torch.zeros(len(runtime.blocks), 1)}
+
+        def score(self, state, batch):
+            return batch["x"] + state["count"]
+
+        def add(self, rows):
+            pass
+
+        def metrics(self):
+            return {}
 
     try:
         train(Counting(worker))

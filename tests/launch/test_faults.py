@@ -115,6 +115,17 @@ def test_sigterm_to_one_rank_saves_and_stops_all_at_one_step(jobs, layout):
     assert outcome.saved()["count"].item() == steps
 
 
+def test_sigterm_during_evaluation_saves_the_trained_state(jobs, layout):
+    runtime, rank = LAYOUTS[layout]
+    outcome = jobs.run(*faulty("stop_in_evaluation", rank), *runtime, *devices(2))
+    assert (outcome.error.exit_code, outcome.saved()["count"].item()) == (143, 12)
+
+
+def test_a_rank_with_a_program_of_its_own_is_named(jobs):
+    error, _ = run(jobs, "threads", "constant")
+    assert "Rank 1 traced another program than rank 0" in error.message
+
+
 def test_a_restart_resumes_from_the_last_checkpoint(jobs, layout):
     runtime, rank = LAYOUTS[layout]
     restarts = ["watchdog.restarts=2", "train.checkpoint_every=3"]

@@ -1,6 +1,7 @@
 """A case's arguments and verdicts, with results that are made up."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -26,8 +27,8 @@ class Canned:
         return Run(name, 0, 1.0, "", result)
 
 
-def tried(runner, **keys):
-    trial = Trial("a", Case(**{"repeats": 1, "deadline_s": 1} | keys), runner, ONE, None)
+def tried(runner, placement=ONE, **keys):
+    trial = Trial("a", Case(**{"repeats": 1, "deadline_s": 1} | keys), runner, placement, None)
     while trial.wants_a_run:
         trial.run_once()
     return trial
@@ -46,6 +47,12 @@ def test_a_cases_own_device_count_sets_its_batch_its_reference_and_its_condition
     assert "train.batch_size=12" in runner.arguments[0]
     assert runner.arguments[1][-2:] == ["runtime.devices=3", "train.batch_size=12"]
     assert trial.figures().conditions["devices"] == 3
+
+
+@pytest.mark.parametrize(("device", "verdict"), [("cpu", "wrong result"), ("tpu", "passed")])
+def test_parity_allows_for_a_tpus_inexact_functions(device, verdict):
+    runner = Canned({"losses": [1.0]}, {"losses": [1.0003]})
+    assert tried(runner, replace(ONE, device=device)).check("eager").verdict == verdict
 
 
 def test_a_typed_key_overrides_the_suites_even_with_the_default_value(monkeypatch):

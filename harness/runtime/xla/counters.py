@@ -25,3 +25,13 @@ def graphs() -> int:
 def fallback_calls() -> dict[str, int]:
     names = [name for name in metrics.counter_names() if name.startswith("aten::")]
     return {name: metrics.counter_value(name) for name in sorted(names)}
+
+
+def transfers_to_host() -> int:
+    samples = metrics.metric_data("TransferFromDeviceTime")
+    return samples[0] if samples else 0
+
+
+def cache_hits() -> int:
+    """Executables that were loaded from the persistent cache."""
+    return metrics.counter_value("PersistentCacheHit") or 0

@@ -1,9 +1,10 @@
-"""How the threads of one process take turns at the runtime."""
+"""How ranks that are threads of one process keep in step: CPU devices, and a TPU v2 or v3 chip."""
 
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -11,19 +12,40 @@ from harness.runtime.protocol import PeerLost
 
 
 class Turns:
-    """Tracing for replay sets process-wide flags, and TPU v2 and v3 have two ranks a process."""
+    """torch_xla's counters, flags and waits for devices are the whole process's.
 
-    def __init__(self) -> None:
+    So a rank may use them only while the others have launched the same work, and launch no more.
+    """
+
+    def __init__(self, ranks: int = 1) -> None:
+        self.ranks = ranks
         self._lock = threading.RLock()
+        # Not a `Barrier`: aborting one also fails the threads that it has just let through.
+        self._changed = threading.Condition()
+        self._arrivals: list[Any] = []
+        self._one_left = False
 
     def join(self) -> None:
         """Called once by each rank's thread."""
 
     def leave(self) -> None:
         """Called by a rank that has returned."""
+        with self._changed:
+            self._one_left = True
+            self._changed.notify_all()
 
-    def meet(self) -> None:
-        """Called before a graph that may hold a collective is run."""
+    def meet(self, value: Any = None) -> list[Any]:
+        """Wait for the process's other ranks, and return the values that all have brought."""
+        with self._changed:
+            arrivals = self._arrivals
+            arrivals.append(value)
+            if len(arrivals) == self.ranks:
+                self._arrivals = []
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: len(arrivals) == self.ranks or self._one_left)
+            if len(arrivals) < self.ranks:
+                raise PeerLost("another rank has returned")
+        return arrivals
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -35,19 +57,14 @@ class Turns:
 
 
 class CpuLockstep(Turns):
-    """What collectives between CPU devices need. None of it applies to a TPU.
+    """What collectives between CPU devices need besides.
 
-    XLA's CPU collectives match only between runs of the very same executable, which the lock
-    sees to, and abort the process if a rank is 15 s late, which the barrier prevents.
+    They match only between runs of the very same executable, which taking turns sees to, and abort
+    the process if a rank is 15 s late, which meeting before each launch prevents.
     """
 
     def __init__(self, devices: int) -> None:
-        super().__init__()
-        self._devices = devices
-        # Not a `Barrier`: aborting one also fails the threads that it has just let through.
-        self._changed = threading.Condition()
-        self._arrivals = 0
-        self._one_left = False
+        super().__init__(devices)
         # A collective blocks a pool thread until all devices have come, so the pool must be
         # larger than their number, and a launch must not wait in a queue behind one.
         os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"
@@ -57,18 +74,3 @@ class CpuLockstep(Turns):
     def join(self) -> None:
         # For scripts too, since ranks whose graphs differ abort. See `XlaRuntime._build`.
         torch.autograd.set_multithreading_enabled(False)
-
-    def leave(self) -> None:
-        with self._changed:
-            self._one_left = True
-            self._changed.notify_all()
-
-    def meet(self) -> None:
-        with self._changed:
-            self._arrivals += 1
-            everyone = -(-self._arrivals // self._devices) * self._devices
-            if self._arrivals == everyone:
-                self._changed.notify_all()
-            self._changed.wait_for(lambda: self._arrivals >= everyone or self._one_left)
-            if self._arrivals < everyone:
-                raise PeerLost("another rank has returned")

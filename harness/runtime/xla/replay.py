@@ -3,8 +3,10 @@
 This is the one place that relies on torch_xla's private graph calls, as its dynamo bridge does.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any
 
 import torch_xla
 from torch import Tensor
@@ -21,42 +23,86 @@ _CALLS = (
     "_get_seed_info_id",
     "_get_tensors_handle",
     "_get_tensors_xla_device_data_node",
+    "_get_xla_tensors_hlo",
     "_run_cached_graph",
-    "_set_allow_execution",
     "_set_buffer_donation",
     "_xla_set_enable_alias_with_buffer_donor_config",
     "_xla_warm_up_cache",
 )
 _ORDERING_ROUNDS = 4
+# XLA_HLO_DEBUG adds these, and paths may differ between hosts.
+_SOURCE_LINES = re.compile(r", metadata=\{.*")
 
 
 class CannotReplay(Exception):
     """The reason, as a clause. The state is as it was."""
 
 
+class Trace:
+    """A step's pending results. It runs on lazy clones, which copy nothing."""
+
+    def __init__(
+        self, step: Step, state: Tensors, inputs: Tensors, meet: Callable[..., list[Any]]
+    ) -> None:
+        """`meet` waits for the ranks that share this process's counters."""
+        if missing := [name for name in _CALLS if not hasattr(_XLAC, name)]:
+            raise CannotReplay(f"torch_xla {torch_xla.__version__} has no {missing[0]}")
+        self.state, self.inputs = state, inputs
+        arguments = [*state.values(), *inputs.values()]
+        if any(meet(any(_XLAC._check_tensor_need_materialization(arguments)))):
+            raise CannotReplay("an argument is still a pending computation")
+        # Forbidding execution would not do: torch_xla enforces that in a host's first process only.
+        before = _host_work()
+        meet()
+        clones = {name: tensor.clone() for name, tensor in state.items()}
+        outputs = step(clones, inputs)
+        meet()
+        after = _host_work()
+        pending = _XLAC._check_tensor_need_materialization(list(clones.values()))
+        self.changed = {n: clones[n] for n, is_new in zip(clones, pending, strict=True) if is_new}
+        # The same tensor twice would be merged into one result.
+        self.outputs = {name: tensor.clone() for name, tensor in outputs.items()}
+        # What the host read or computed would be baked in as a constant.
+        self.obstacle: str | None = None
+        if after[0] != before[0]:
+            self.obstacle = "the step has an operation that falls back to the CPU"
+        elif after != before:
+            self.obstacle = "the step needs a value on the host"
+        elif not all(_XLAC._check_tensor_need_materialization(list(outputs.values()))):
+            self.obstacle = "the step returns one of its arguments unchanged"
+
+    def fingerprint(self) -> int:
+        """Of the lowered program, since torch_xla's own hash covers the process's settings too."""
+        program = _XLAC._get_xla_tensors_hlo([*self.changed.values(), *self.outputs.values()])
+        return zlib.crc32(_SOURCE_LINES.sub("", program).encode()) >> 1
+
+    def discard(self) -> None:
+        _XLAC._clear_pending_irs(str(torch_xla.device()))
+
+
+def _host_work() -> tuple[dict[str, int], int, int]:
+    fallbacks = counters.fallback_calls()
+    fallbacks.pop("aten::_local_scalar_dense", None)  # that is `.item()`
+    return fallbacks, counters.graphs(), counters.transfers_to_host()
+
+
 class Replay:
     """A step's executable for one set of shapes."""
 
-    def __init__(self, step: Step, state: Tensors, inputs: Tensors) -> None:
-        if missing := [name for name in _CALLS if not hasattr(_XLAC, name)]:
-            raise CannotReplay(f"torch_xla {torch_xla.__version__} has no {missing[0]}")
+    def __init__(self, trace: Trace) -> None:
+        if trace.obstacle:
+            raise CannotReplay(trace.obstacle)
         self._device = str(torch_xla.device())
-        arguments = [*state.values(), *inputs.values()]
-        if any(_XLAC._check_tensor_need_materialization(arguments)):
-            raise CannotReplay("an argument is still a pending computation")
+        state, inputs = trace.state, trace.inputs
         # Asking for the handle of a result that a running step has yet to deliver is a segfault.
         _XLAC._xla_wait_device_ops([])
-        handles = _XLAC._get_tensors_handle(arguments)
+        handles = _XLAC._get_tensors_handle([*state.values(), *inputs.values()])
         if len(set(handles)) < len(handles):
             raise CannotReplay("two arguments share one buffer")
         places = [(0, name) for name in state] + [(1, name) for name in inputs]
         self._place_of = dict(zip(handles, places, strict=True))
-        try:
-            changed, outputs = _trace(step, state, inputs)
-            results = self._bind(changed, outputs)
-            self._hash = _compile(results, [state[name] for name in self._changed])
-        finally:
-            _XLAC._clear_pending_irs(self._device)
+        results = self._bind(trace.changed, trace.outputs)
+        self._hash = _compile(results, [state[name] for name in self._changed])
 
     def __call__(self, state: Tensors, inputs: Tensors) -> Tensors:
         sources = (state, inputs)
@@ -93,46 +139,16 @@ class Replay:
         return results
 
 
-def _trace(step: Step, state: Tensors, inputs: Tensors) -> tuple[Tensors, Tensors]:
-    """The pending results of the step. It runs on lazy clones, which copy nothing."""
-    clones = {name: tensor.clone() for name, tensor in state.items()}
-    fallbacks = counters.fallback_calls()
-    try:
-        with _flag(_XLAC._set_allow_execution, False):
-            outputs = step(clones, inputs)
-    except RuntimeError as error:
-        if "Unexpected execution" not in str(error):
-            raise
-        raise CannotReplay("the step needs a value on the host") from error
-    # What the host computed would be baked in as a constant.
-    if counters.fallback_calls() != fallbacks:
-        raise CannotReplay("the step has an operation that falls back to the CPU")
-    pending = _XLAC._check_tensor_need_materialization(list(clones.values()))
-    changed = {name: clones[name] for name, is_new in zip(clones, pending, strict=True) if is_new}
-    if not all(_XLAC._check_tensor_need_materialization(list(outputs.values()))):
-        raise CannotReplay("the step returns one of its arguments unchanged")
-    # The same tensor twice would be merged into one result.
-    return changed, {name: tensor.clone() for name, tensor in outputs.items()}
-
-
 def _compile(results: list[Tensor], donated: list[Tensor]) -> bytes:
     try:
         if not all(_XLAC._set_buffer_donation(tensor, True) for tensor in donated):
             raise CannotReplay("the state's buffers cannot be donated")
-        with _flag(_XLAC._xla_set_enable_alias_with_buffer_donor_config, True):
-            graph_hash = _XLAC._get_graph_hash(results)
-            _XLAC._xla_warm_up_cache(results, [])
+        _XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
+        graph_hash = _XLAC._get_graph_hash(results)
+        _XLAC._xla_warm_up_cache(results, [])
         return graph_hash
     finally:
+        _XLAC._xla_set_enable_alias_with_buffer_donor_config(False)
         # A graph that only reads the state would consume it if it stayed marked.
         for tensor in donated:
             _XLAC._set_buffer_donation(tensor, False)
-
-
-@contextmanager
-def _flag(setter: Callable[[bool], None], value: bool) -> Iterator[None]:
-    setter(value)
-    try:
-        yield
-    finally:
-        setter(not value)

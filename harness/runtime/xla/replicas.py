@@ -12,12 +12,12 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch import Tensor
 
-from harness.errors import ConfigError
+from harness.errors import ConfigError, WorkerError
 from harness.runtime.grid import Grid, OneDevice
 from harness.runtime.protocol import Costs, Step, Tensors
 from harness.runtime.xla import counters
 from harness.runtime.xla.lockstep import Turns
-from harness.runtime.xla.replay import CannotReplay, Replay
+from harness.runtime.xla.replay import CannotReplay, Replay, Trace
 
 
 class XlaRuntime:
@@ -29,15 +29,17 @@ class XlaRuntime:
         self._turns = turns
         self._warn = warn
         self._replays, self._trace_s = 0, 0.0
+        self._collectives_traced = 0
+        self._seed: int | None = None
         self._locate()
         which = self.rank if self.parts > 1 else 0
         self.part = self.put({"": torch.tensor([which], dtype=torch.int32)}, split=False)[""]
 
     def _locate(self) -> None:
         self.rank: int = xr.global_ordinal()
-        self.ranks = self.parts = self.devices = int(xr.global_device_count())
+        # Not the runtime's count: a job on one device is given a chip, which may have two.
+        self.ranks = self.parts = self.devices = int(xr.world_size())
         self.blocks = [self.rank]
-        self._ranks_in_process: int = xr.addressable_device_count()
 
     def put(self, arrays: Mapping[str, Any], split: bool) -> Tensors:
         # `.to(device)` would defer the copy, and bake a scalar into the graph.
@@ -91,12 +93,13 @@ class XlaRuntime:
             self._replays += 1
             return replay(state, inputs)
 
-        if not self._tries_replay:
+        if not self._tries_replay and self.ranks == self._turns.ranks:
             return lazily
         try:
-            with self._turns.turn():
-                replay = Replay(step, state, inputs)
+            replay = self._agreed_replay(step, state, inputs)
         except CannotReplay as reason:
+            if not self._tries_replay:
+                return lazily
             if not self._may_fall_back:
                 raise ConfigError(
                     f"runtime.execution=replay is not possible: {reason}. Use auto or lazy."
@@ -104,7 +107,45 @@ class XlaRuntime:
             self._warn(f"Tracing at every step, which is slower, because {reason}.")
             self.execution = "lazy"
             return lazily
+        finally:
+            # The trace has drawn random numbers that were meant for the step.
+            if self._seed is not None:
+                self.seed(self._seed)
         return replayed
+
+    def _agreed_replay(self, step: Step, state: Tensors, inputs: Tensors) -> Replay:
+        """Every rank returns, or every rank raises."""
+        before = self._collectives_traced
+        trace = Trace(step, state, inputs, self._turns.meet)
+        shared = self.ranks > 1 and (self.parts == 1 or self._collectives_traced > before)
+        program = trace.fingerprint() if shared else 0
+        outcome: Replay | CannotReplay = CannotReplay("it was not asked for")
+        with self._turns.turn():
+            try:
+                outcome = Replay(trace) if self._tries_replay else outcome
+            except CannotReplay as reason:
+                outcome = reason
+            trace.discard()
+        answers = self._from_all_ranks([self.rank, program, isinstance(outcome, Replay)])
+        if others := sorted({rank for rank, theirs, _ in answers if theirs != answers[0][1]}):
+            raise WorkerError(
+                f"Rank {others[0]} traced another program than rank {answers[0][0]}, so their "
+                "collectives would hang or mix up data. Give every rank the same shapes and "
+                "operations, and put what differs by rank in a tensor, such as `runtime.part`."
+            )
+        if isinstance(outcome, CannotReplay):
+            raise outcome
+        if unable := [rank for rank, _, able in answers if not able]:
+            raise CannotReplay(f"rank {unable[0]} cannot replay the step")
+        return outcome
+
+    def _from_all_ranks(self, row: list[int]) -> list[list[int]]:
+        if self.ranks == self._turns.ranks:
+            return sorted(self._turns.meet(row))
+        rows = torch.tensor([row] * len(self.blocks), dtype=torch.int32)
+        gathered = self.all_gather(self.put({"": rows}, split=True)[""])
+        self._sync()
+        return sorted(self.fetch(gathered).tolist())
 
     def _sync(self) -> None:
         with self._turns.turn():
@@ -117,23 +158,28 @@ class XlaRuntime:
         return OneDevice(self)
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
-        if self.parts == 1:
+        if not self._exchanges():
             return tensors
         # Given a list, it works in place. Layouts must be unpinned in all collectives or in none.
         return xm.all_reduce(xm.REDUCE_SUM, [t.clone() for t in tensors], pin_layout=False)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        return xm.all_gather(tensor, pin_layout=False) if self.parts > 1 else tensor
+        return xm.all_gather(tensor, pin_layout=False) if self._exchanges() else tensor
 
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
-        if self.parts == 1:
+        if not self._exchanges():
             return tensor
         return xm.reduce_scatter(xm.REDUCE_SUM, tensor, 1.0, 0, self.parts, pin_layout=False)
+
+    def _exchanges(self) -> bool:
+        self._collectives_traced += 1
+        return self.parts > 1
 
     def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         return function(*tensors)
 
     def seed(self, value: int) -> None:
+        self._seed = value
         torch_xla.manual_seed(value)
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -157,8 +203,14 @@ class XlaRuntime:
         return counters.compiles()
 
     def costs(self) -> Costs:
-        graphs = self._replays + counters.graphs() / self._ranks_in_process
+        graphs = self._replays + counters.graphs() / self._turns.ranks
         return Costs(graphs, self._trace_s, counters.compile_seconds())
+
+    def peak_bytes(self) -> int | None:
+        # The CPU client keeps no count, and asking it raises.
+        if self.describe_device() != "TPU":
+            return None
+        return int(xm.get_memory_info(self.device)["peak_bytes_used"])
 
     def fallbacks(self) -> list[str]:
         return list(counters.fallback_calls())

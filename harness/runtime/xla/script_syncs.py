@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
 from torch_xla import _XLAC
 
 from harness.runtime.worker import Worker
@@ -29,7 +31,8 @@ class SyncWatch:
     def watching(self, worker: Worker) -> Iterator[None]:
         rank = self._ranks[threading.get_ident()] = _RankSyncs(worker)
         yield
-        xm.wait_device_ops()
+        # Another rank of this process may be in a collective that waits for other processes.
+        xm.wait_device_ops([] if xr.is_spmd() else xm.xla_real_devices([torch_xla.device()]))
         del self._ranks[threading.get_ident()]
         rank.report()
 
@@ -92,6 +95,7 @@ class _RankSyncs:
             "graphs": counters.graphs(),
             "compiles": compiles,
             "cpu_fallbacks": list(counters.fallback_calls()),
+            **self._worker.device_memory(),
         }
         if self._working_syncs >= _WARMUP_SYNCS:
             values["compiles_after_warmup"] = max(0, compiles - self._warm_compiles)

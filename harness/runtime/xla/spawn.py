@@ -1,7 +1,6 @@
 """The project's one `xmp.spawn` call."""
 
 import os
-import threading
 from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any
@@ -10,16 +9,20 @@ import torch_xla
 import torch_xla.backends
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
+from torch_xla._internal import pjrt
 
-from harness.paths import cache_folder
 from harness.runtime.ranks import Ranks, fail
 from harness.runtime.worker import Worker
+from harness.runtime.xla import compile_cache
 from harness.runtime.xla.lockstep import CpuLockstep, Turns
 from harness.runtime.xla.replicas import XlaRuntime
 from harness.runtime.xla.spmd import SpmdRuntime
 
 # A script's own calls are redirected, so the real function is kept here.
 _xmp_spawn = xmp.spawn
+_initialize_multiprocess = pjrt.initialize_multiprocess
+# In a process of torch_xla's pool, the one that it runs.
+_arrived: "WorkerProcess"
 
 
 def spawn(ranks: Ranks) -> None:
@@ -27,7 +30,7 @@ def spawn(ranks: Ranks) -> None:
     if placement.device == "cpu":
         os.environ["CPU_NUM_DEVICES"] = str(placement.devices)
     if not ranks.job.config.runtime.compile_cache:
-        os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None)
+        os.environ.pop(compile_cache.VARIABLE, None)
     if recipe and recipe.launch and not ranks.job.probe:
         resolve_name(recipe.launch)(ranks)
     else:
@@ -42,13 +45,23 @@ def spawn_workers(
     in_this_process |= spmd or (job.placement.device == "tpu" and job.placement.devices == 1)
     if in_this_process:
         process.prepare()
+        process.start_runtime(None, _start_spmd if spmd else pjrt.initialize_singleprocess)
     else:
         process.ranks.report_deaths()
-    if spmd:
-        xr.use_spmd()
-        # Start the runtime now, or nprocs=1 would narrow a TPU host to one chip.
-        xr.global_runtime_device_count()
+        # The pool would keep an error of this call to itself until all processes had ended.
+        pjrt.initialize_multiprocess = _start_chip
     _xmp_spawn(process, nprocs=1 if in_this_process else None, start_method=start_method)
+
+
+def _start_spmd() -> None:
+    xr.use_spmd()
+    # Start the runtime now, or nprocs=1 would narrow a TPU host to one chip.
+    xr.global_runtime_device_count()
+
+
+def _start_chip(local_rank: int, local_world_size: int) -> None:
+    chip = local_rank if _arrived.ranks.job.placement.device == "tpu" else None
+    _arrived.start_runtime(chip, lambda: _initialize_multiprocess(local_rank, local_world_size))
 
 
 class WorkerProcess:
@@ -65,12 +78,21 @@ class WorkerProcess:
     def prepare(self) -> None:
         self.ranks.prepare_process()
         config, placement = self.ranks.job.config, self.ranks.job.placement
-        threads = placement.local_devices if config.runtime.mode == "replicas" else 1
+        replicas = config.runtime.mode == "replicas"
+        threads = placement.local_devices // placement.processes if replicas else 1
         on_cpu = placement.device == "cpu"
-        self.turns = CpuLockstep(threads) if on_cpu and threads > 1 else Turns()
-        self._starting = threading.Lock()
+        self.turns = CpuLockstep(threads) if on_cpu and threads > 1 else Turns(threads)
         if config.runtime.precision == "highest":
             torch_xla.backends.set_mat_mul_precision("highest")
+
+    def start_runtime(self, chip: int | None, start: Callable[[], None]) -> None:
+        """In the process's main thread. `chip` is its number on this host, if it has just one."""
+        with self.ranks.opening_devices(chip):
+            start()
+        job = self.ranks.job
+        # A script sets up its own.
+        is_ours = job.probe or not (job.config.recipe and job.config.recipe.launch)
+        self._cache = compile_cache.CompileCache(job) if is_ours else None
 
     def __call__(self, index: int) -> None:
         spmd = self.ranks.job.config.runtime.mode == "spmd"
@@ -80,6 +102,8 @@ class WorkerProcess:
 
     def main(self, worker: Worker) -> None:
         self.ranks.main(worker)
+        if self._cache:
+            self._cache.note_if_read_back()
 
     def _connect(self, rank: int, local_rank: int) -> XlaRuntime:
         def warn(text: str) -> None:
@@ -87,27 +111,16 @@ class WorkerProcess:
                 self.ranks.reporter(rank).note(text, warning=True)
 
         self.turns.join()
-        job = self.ranks.job
-        # Executables for the CPU cannot be read back from the cache. A script sets up its own.
-        is_ours = job.config.recipe and not job.config.recipe.launch and not job.probe
-        if job.placement.device == "tpu" and job.config.runtime.compile_cache and is_ours:
-            self._use_compile_cache()
-        kind = SpmdRuntime if job.config.runtime.mode == "spmd" else XlaRuntime
-        return kind(job.config.runtime.execution, self.turns, warn)
-
-    def _use_compile_cache(self) -> None:
-        """A folder for each process, since writes to it are not atomic."""
-        with self._starting:
-            if "XLA_PERSISTENT_CACHE_PATH" not in os.environ:
-                process = os.environ.get("PJRT_LOCAL_PROCESS_RANK", "0")
-                folder = cache_folder() / "compiled" / torch_xla.__version__ / process
-                xr.initialize_cache(str(folder))
+        runtime = self.ranks.job.config.runtime
+        kind = SpmdRuntime if runtime.mode == "spmd" else XlaRuntime
+        return kind(runtime.execution, self.turns, warn)
 
 
 def _arrive(kind: type[WorkerProcess], order: dict[str, Any], extra: tuple[Any, ...]) -> Any:
-    process = kind(Ranks(order), *extra)
+    global _arrived
+    _arrived = kind(Ranks(order), *extra)
     try:
-        process.prepare()
+        _arrived.prepare()
     except BaseException as error:
-        fail(process.ranks.reporter(), error)
-    return process
+        fail(_arrived.ranks.reporter(), error)
+    return _arrived

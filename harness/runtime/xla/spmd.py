@@ -20,7 +20,6 @@ class SpmdRuntime(XlaRuntime):
     def _locate(self) -> None:
         self.rank, self.ranks = xr.process_index(), xr.process_count()
         self.devices, self.parts = xr.global_runtime_device_count(), 1
-        self._ranks_in_process = 1
         # Named like TPU:5, by global ordinal, which is also the position in the mesh.
         self.blocks = [int(name.partition(":")[2]) for name in _XLAC._xla_get_runtime_devices()]
         self._mesh = xs.Mesh(list(range(self.devices)), (self.devices,), ("rows",))
@@ -79,6 +78,9 @@ class SpmdRuntime(XlaRuntime):
         shape = (len(block) * self.devices, *block.shape[1:])
         spec = self._spec(block, True)
         return xs.disable_manual_sharding(block, spec, shape, mesh=self._mesh).global_tensor
+
+    def peak_bytes(self) -> None:
+        """torch_xla refuses the question for the SPMD device, and takes no other's name."""
 
     def describe_device(self) -> str:
         return _XLAC._xla_get_runtime_devices()[0].partition(":")[0]

@@ -42,7 +42,7 @@ class Saver:
         self._latest = Folder(self._job.resume) if self._job.resume else None
         self._count_failures = self._runtime.compile(self._count_step)
         # Compile now what a save will run, since SIGTERM may ask for one at any step.
-        self._any(False)
+        self.on_any_rank(False)
         state.compile_fetches()
 
     def save_if_possible(self, position: Position) -> str:
@@ -85,13 +85,13 @@ class Saver:
             raise
         except Exception as caught:  # each fsspec backend has errors of its own
             error = caught
-        anywhere = self._any(error is not None)
+        anywhere = self.on_any_rank(error is not None)
         if error:
             raise _NotSaved(getattr(error, "strerror", None) or repr(error)) from error
         if anywhere:
             raise PeerLost("another rank could not write its part of the checkpoint")
 
-    def _any(self, flag: bool) -> bool:
+    def on_any_rank(self, flag: bool) -> bool:
         runtime = self._runtime
         if runtime.ranks == 1:
             return flag

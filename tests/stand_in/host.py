@@ -1,0 +1,131 @@
+"""A TPU host for tests: the product takes its TPU branches, and torch_xla runs on CPU devices."""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest.mock import patch
+
+from harness.launch import launcher
+from harness.launch.supervisor import watchdog_limits
+from harness.placement import Placement
+from tests.jobs import Jobs
+from tests.preflight.machine import Machine
+from tests.support import ROOT, require_program, run_harness
+
+HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Shape:
+    generation: str
+    accelerator: str
+    chips: int
+    devices_per_chip: int = 1
+    chip_bounds: str = "2,2,1"
+
+
+SHAPES = {
+    # One chip of the four, so that its two ranks meet in XLA's own collectives.
+    "v3": Shape("v3", "v3-8", 1, devices_per_chip=2),
+    "v3-8": Shape("v3", "v3-8", 4, devices_per_chip=2),
+    "v4-8": Shape("v4", "v4-8", 4),
+    "v5e-4": Shape("v5e", "v5litepod-4", 4),
+    "v5e-1": Shape("v5e", "v5litepod-1", 1, chip_bounds="1,1,1"),
+}
+
+
+class StandIn(Jobs):
+    """`become` chooses the hardware. `command` is the real command line, and `run` is a job on a
+    launcher that tests share."""
+
+    def __init__(self, folders):
+        super().__init__(folders)
+        self._folder = folders.mktemp("stand-in")
+        self.cache = self._folder / "xla-harness"
+        self._native = _build_interconnect(self._folder)
+        self.become("v5e-1")
+
+    def become(self, shape, fault=None, faulty_chip=None):
+        """A fault is `raises`, `aborts` or `hangs` at start-up, or `takes_sigterm`."""
+        self.shape = shape = SHAPES[shape]
+        machine = Machine(self._folders.mktemp("machine"))
+        machine.chips(shape.generation, shape.chips)
+        # The interpreter, torch and torch_xla are the real ones.
+        machine.install({"torch": None, "torch_xla": None, "libtpu": _libtpu_pin()})
+        (machine.site / "disguise.pth").unlink()
+        (self._folder / "root").unlink(missing_ok=True)
+        (self._folder / "root").symlink_to(machine.root)
+        variables = {
+            "TPU_SKIP_MDS_QUERY": "true",
+            "TPU_ACCELERATOR_TYPE": shape.accelerator,
+            "TPU_HOST_BOUNDS": "1,1,1",
+            "TPU_CHIPS_PER_HOST_BOUNDS": shape.chip_bounds,
+            "TPU_WORKER_ID": "0",
+            "TPU_WORKER_HOSTNAMES": "127.0.0.1",
+            "TPU_LOG_DIR": str(self._folder),
+        }
+        plan = {**vars(shape), **self._native, "variables": variables}
+        plan |= {"fault": fault, "faulty_chip": faulty_chip}
+        (self._folder / "plan.json").write_text(json.dumps(plan))
+        path = os.pathsep.join(map(str, [HERE / "site", ROOT, machine.site]))
+        self.env = {**variables, "PYTHONPATH": path, "STAND_IN_FOLDER": str(self._folder)}
+        # No real host has one v3 chip.
+        self.keys = ["preflight.skip=[mesh.topology,devices.chips]"] * (shape == SHAPES["v3"])
+        return self
+
+    @property
+    def failed_at(self):
+        return float((self._folder / "failed-at").read_text())
+
+    def command(self, *arguments, env=None, **options):
+        output = self._folders.mktemp("command")
+        return run_harness(output, *arguments, *self.keys, env=self.env | (env or {}), **options)
+
+    def run(self, *overrides, output=None):
+        with patch.dict(os.environ, TPU_LOG_DIR=str(self._folder)):
+            return super().run(*overrides, output=output)
+
+    def probe(self):
+        """The probe's fault, if it has one."""
+        job, supervisor = self.prepare()
+        limits = watchdog_limits(job.config.watchdog)
+        return supervisor.run(replace(job, probe=True), limits, lambda event: None)
+
+    @property
+    def logs(self):
+        return self._launchers["xla"].logs.folder
+
+    def _place(self, config):
+        shape = self.shape
+        one = Placement(
+            device="tpu", reason="a test", devices=1, processes=1, chip=shape.generation
+        )
+        if config.runtime.devices == 1:
+            return one
+        processes = shape.chips if config.runtime.mode == "replicas" else 1
+        return replace(one, devices=shape.chips * shape.devices_per_chip, processes=processes)
+
+    def _launcher(self, job):
+        own = {"PJRT_DEVICE": "CPU", "XDG_CACHE_HOME": str(self._folder)}
+        environment = os.environ | self.env | own
+        with patch.object(launcher, "worker_environment", return_value=environment):
+            return super()._launcher(job)
+
+
+def _libtpu_pin():
+    return "0.0.17" if importlib.metadata.version("torch_xla").startswith("2.8") else "0.0.21"
+
+
+def _build_interconnect(folder):
+    library = folder / "interconnect.so"
+    options = ["-O2", "-shared", "-fPIC", "-o", library, HERE / "interconnect.c"]
+    subprocess.run([require_program("gcc"), *options], check=True)
+    extension = importlib.util.find_spec("_XLAC").origin
+    table = subprocess.check_output([require_program("nm"), "--no-sort", extension], text=True)
+    wanted = ("PyInit__XLAC", "_ZN3xla24CustomCallTargetRegistry")
+    rows = (line.split() for line in table.splitlines() if line[19:].startswith(wanted))
+    return {"library": str(library), "symbols": {name: int(at, 16) for at, _, name in rows}}

@@ -1,0 +1,120 @@
+"""The recipes on each shape of TPU host, with the losses of eager PyTorch."""
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.jobs import EAGER, LAZY, SPMD, TINY_DLRM, devices
+from tests.support import CRITEO, needs_criteo
+
+SGD = ["train.optimizer=sgd", "train.lr=0.1"]
+QUICKLY = ["watchdog.compile_s=120", "watchdog.step_s=60"]
+SMALL_RESNET = [
+    "recipe=resnet50",
+    "recipe.data.size=32",
+    "recipe.zero_init_residual=true",
+    "train.steps=2",
+    "train.batch_size=16",
+    "train.lr=0.01",
+    "train.warmup_steps=1",
+]
+
+
+@pytest.fixture(scope="module")
+def eager(jobs):
+    return jobs.run(*TINY_DLRM, *SGD, *EAGER).metrics
+
+
+@pytest.mark.parametrize(
+    ("shape", "keys", "execution"),
+    [
+        ("v3", [], "replay"),
+        ("v3", LAZY, "lazy"),
+        ("v3", devices(1), "replay"),
+        ("v3-8", [], "replay"),
+        ("v4-8", [], "replay"),
+        ("v5e-4", LAZY, "lazy"),
+        ("v5e-1", [], "replay"),
+        ("v5e-4", SPMD, "replay"),
+    ],
+)
+def test_dlrm_has_the_losses_of_eager(stand_in, eager, shape, keys, execution):
+    metrics = stand_in.become(shape).run(*TINY_DLRM, *SGD, *QUICKLY, *keys).metrics
+    assert metrics["losses"] == pytest.approx(eager["losses"], abs=1e-5)
+    assert metrics["auc"] == pytest.approx(eager["auc"], abs=1e-3)
+    assert (metrics["execution"], metrics["compiles_after_warmup"]) == (execution, 0)
+    # The runtime does not report the memory of the SPMD device.
+    assert ("device_peak_bytes" in metrics) == (keys != SPMD)
+
+
+@needs_criteo
+def test_the_first_command_learns_the_real_sample_on_a_v3(stand_in, jobs):
+    data = ["recipe=dlrm", f"recipe.data.path={CRITEO / 'criteo_kaggle_10k.tsv'}"]
+    run = stand_in.become("v3").command(*data)
+    metrics, reference = run.metrics, jobs.run(*data, *EAGER).metrics
+    assert "on 2 TPU v3 devices" in run.text
+    assert metrics["auc"] > 0.70
+    # Adagrad amplifies rounding, so only the first steps agree closely.
+    assert metrics["losses"][:3] == pytest.approx(reference["losses"][:3], abs=1e-4)
+    assert metrics["losses"] == pytest.approx(reference["losses"], abs=2e-2)
+    assert "on 2 TPU devices" in run.finding("probe.collectives")["found"]
+    assert 0 < metrics["probe_s"] < metrics["first_step_s"]
+    assert 0 < metrics["device_estimate_bytes"] < metrics["device_peak_bytes"]
+    assert "on the fullest device (the preflight estimated" in run.text
+    events = EventAccumulator(str(run.output / "tensorboard")).Reload()
+    peak = events.Scalars("memory/device_peak_bytes")[-1].value
+    assert peak == pytest.approx(metrics["device_peak_bytes"])
+
+
+def test_kaggles_variable_is_left_out_with_one_line(stand_in):
+    kaggle = {"TPU_PROCESS_ADDRESSES": "local"}
+    run = stand_in.become("v5e-4").command(*TINY_DLRM, "train.steps=3", env=kaggle)
+    assert run.metrics["steps"] == 3
+    assert run.text.count("TPU_PROCESS_ADDRESSES") == 1
+
+
+@pytest.mark.parametrize("shape", ["v3-8", "v5e-4"])
+def test_the_reference_model_takes_one_device_of_the_host(stand_in, shape):
+    losses = stand_in.become(shape).run("recipe=dlrm_reference").losses
+    assert losses == pytest.approx([0.083850], abs=1e-6)
+
+
+def test_resnet50_trains_in_bf16_on_two_ranks_of_a_chip(stand_in, jobs):
+    metrics = stand_in.become("v3").run(*SMALL_RESNET).metrics
+    reference = jobs.run(*SMALL_RESNET, *EAGER, *devices(2)).losses
+    assert metrics["losses"] == pytest.approx(reference, rel=2e-2)
+    assert metrics["losses"] != pytest.approx(reference, rel=1e-6)
+    assert (metrics["execution"], metrics["cpu_fallbacks"]) == ("replay", [])
+
+
+def test_the_server_passes_its_self_check_on_a_whole_host(stand_in):
+    run = stand_in.become("v5e-4").command("recipe=gptj_smoke", "preflight.probe=false")
+    assert "on 4 TPU v5e devices" in run.text
+    assert len(run.metrics["greedy_tokens"]) > 4
+
+
+def test_the_device_test_checks_every_collective_across_processes(stand_in):
+    small = ["recipe.matmul_size=64", "recipe.all_reduce_mb=0.01", "recipe.slow_factor=1000"]
+    metrics = stand_in.become("v4-8").run("recipe=devices", *small).metrics
+    assert len(metrics["matmul_ms"]) == 4
+
+
+SCRIPT = """
+import sys, time, torch, torch_xla, torch_xla.core.xla_model as xm, torch_xla.runtime as xr
+
+def main(index):
+    total = xm.all_reduce("sum", torch.tensor([index + 1.0]).to(torch_xla.device()))
+    torch_xla.sync()
+    print(f"rank {index} of {xr.world_size()} has {total.cpu().item()}")
+
+if __name__ == "__main__":
+    torch_xla.launch(main, start_method=sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(("shape", "ranks", "method"), [("v3-8", 8, "fork"), ("v5e-1", 1, "spawn")])
+def test_a_users_script_gets_every_rank(stand_in, tmp_path, capsys, shape, ranks, method):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    keys = ["recipe=script", f"recipe.entry={tmp_path}/train.py", f"recipe.args=[{method}]"]
+    assert stand_in.become(shape).run(*keys).metrics["device_peak_bytes"] > 0
+    lines = {line for line in capsys.readouterr().out.splitlines() if line.startswith("rank")}
+    assert lines == {f"rank {n} of {ranks} has {ranks * (ranks + 1) / 2}" for n in range(ranks)}
