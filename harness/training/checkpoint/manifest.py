@@ -3,6 +3,7 @@
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_jsonable_python
 
 from harness.config.job import JobConfig
 
@@ -52,6 +53,27 @@ class Manifest(_Record):
 def identity_of(config: JobConfig) -> dict[str, Any]:
     assert config.recipe
     return {"recipe": config.recipe.identity(), "train": {"optimizer": config.train.optimizer}}
+
+
+def config_differences(saved: Any, wanted: Any, config: JobConfig) -> list[str]:
+    """As `differences`, for parts of `config`, which may have gained keys since the save."""
+    return differences(_with_added_keys(saved, wanted, config), wanted)
+
+
+def _with_added_keys(saved: Any, wanted: Any, section: Any) -> Any:
+    """A key that was added had its class's default. Without one, any value is taken to agree."""
+    if not (
+        isinstance(saved, dict) and isinstance(wanted, dict) and isinstance(section, BaseModel)
+    ):
+        return saved
+    filled = wanted | saved
+    for name, value in wanted.items():
+        field = type(section).model_fields.get(name)
+        if name in saved:
+            filled[name] = _with_added_keys(saved[name], value, getattr(section, name, None))
+        elif field and not field.is_required():
+            filled[name] = to_jsonable_python(field.get_default(call_default_factory=True))
+    return filled
 
 
 def differences(saved: Any, wanted: Any, key: str = "") -> list[str]:

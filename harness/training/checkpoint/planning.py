@@ -4,6 +4,7 @@ import os
 import secrets
 from dataclasses import replace
 from typing import Any
+from urllib.parse import quote
 
 from harness.config.job import JobConfig
 from harness.console import say, warn
@@ -13,7 +14,7 @@ from harness.launch.peers import Peers
 from harness.launch.setup import Setup
 from harness.preflight.findings import Finding
 from harness.redact import redact_json
-from harness.training.checkpoint.manifest import Manifest, differences, identity_of
+from harness.training.checkpoint.manifest import Manifest, config_differences, identity_of
 from harness.training.checkpoint.storage import (
     Folder,
     Torn,
@@ -63,6 +64,8 @@ def plan_resume(job: Job, resume: str | None, peers: Peers) -> Job:
     """The job, starting from the newest whole checkpoint that `resume` offers."""
     with peers.together():
         candidates = _candidates(job.config, resume)
+        if (mark := _owner_mark()) and job.placement.host_index == 0:
+            root_of(job.config).write(mark, b"")
     torn: list[str] = []
     for checkpoint in candidates:
         with peers.together():
@@ -83,6 +86,12 @@ def plan_resume(job: Job, resume: str | None, peers: Peers) -> Job:
     return replace(job, torn=tuple(torn))
 
 
+def _owner_mark() -> str | None:
+    """The file by which a job that a scheduler has restarted knows its own checkpoints."""
+    owner = os.environ.get("HARNESS_OWNER")
+    return f".owner-{quote(owner, safe='')}" if owner else None
+
+
 def _candidates(config: JobConfig, resume: str | None) -> list[Folder]:
     own = root_of(config) / "checkpoints"
     try:
@@ -99,8 +108,7 @@ def _candidates(config: JobConfig, resume: str | None) -> list[Folder]:
         )
     # Saving among another run's checkpoints would mix the two, and prune the other's.
     if saved and not (resume and {c.path for c in saved} & {c.path for c in offered}):
-        # After a scheduler's restart they are this job's own: the first start would have refused.
-        if os.environ.get("HARNESS_RESTARTS", "") not in ("", "0"):
+        if (mark := _owner_mark()) and mark in root_of(config).names():
             return saved + offered if resume else saved
         raise ConfigError(
             f"{own} already holds checkpoints. Add train.resume=auto to go on from them, or choose "
@@ -113,7 +121,7 @@ def _find_damage(checkpoint: Folder, job: Job) -> str | None:
     """The hosts of a pod each read a share of the files."""
     try:
         manifest = read_manifest(checkpoint)
-        if different := differences(manifest.identity, identity_of(job.config)):
+        if different := config_differences(manifest.identity, identity_of(job.config), job.config):
             raise InputError(f"{checkpoint} is from another model: {'; '.join(different)}.")
         for file in manifest.files[job.placement.host_index :: job.placement.host_count]:
             read_file(checkpoint, file)
@@ -132,4 +140,5 @@ def _changed_course(manifest: Manifest, job: Job) -> list[str]:
 
     config = redact_json(job.config.model_dump(mode="json"))
     batch = job.config.train.global_batch(job.placement.devices)
-    return differences(course(manifest.config, manifest.global_batch), course(config, batch))
+    saved = course(manifest.config, manifest.global_batch)
+    return config_differences(saved, course(config, batch), job.config)
