@@ -55,7 +55,6 @@ def run_recipe(job: Job, supervisor: Supervisor, result: Result) -> None:
         warn(f"{error.message}\nRestart {restarts + 1} of {watchdog.restarts}.")
         if recipe.trains:
             job = plan_resume(job, "auto", supervisor.peers)
-    if stopped or supervisor.preempted:
-        finished = "The training had already ended." if recipe.trains else ""
-        raise faults.preemption(stopped[0]["outcome"] if stopped else finished)
+    if stopped or (supervisor.preempted and not recipe.trains):
+        raise faults.preemption(stopped[0]["outcome"] if stopped else "")
     recipe.judge(result.metrics)

@@ -91,7 +91,8 @@ def main(worker):
                 width = 2 if spec.fault == "reshape" and step >= spec.step else 1
                 value = float("nan") if spec.fault == "nan" and mine and step == spec.step else 0.0
                 time.sleep(0.02 if spec.fault == "slow" else 0)
-                yield {"x": torch.full((len(runtime.blocks), width), value)}
+                x = torch.full((len(runtime.blocks), width), value)
+                yield {"x": x.to(runtime.device) * 2 if spec.fault == "pending" and mine else x}
 
         def step(self, state, batch, lr):
             if spec.fault == "read_state":

@@ -53,6 +53,12 @@ def test_a_step_that_reads_a_value_is_traced_anew_on_every_rank(stand_in, shape,
     assert (metrics["losses"], metrics["execution"]) == (list(range(1, 13)), "lazy")
 
 
+def test_all_ranks_go_lazy_if_one_cannot_replay(stand_in, capsys):
+    error = stand_in.become("v4-8").run(*faulty("pending", rank=2), "watchdog.compile_s=30").error
+    assert "an argument is still a pending computation" in capsys.readouterr().err
+    assert "Rank 2 traced another program" in error.message
+
+
 @pytest.mark.parametrize("keys", [[], LAZY])
 def test_a_process_with_a_program_of_its_own_is_named(stand_in, keys):
     error = stand_in.become("v4-8").run(*faulty("constant", rank=2), *keys).error

@@ -128,7 +128,7 @@ def _pod(config: PodConfig, job: Job) -> dict[str, Any]:
             _from_label("JOBSET_ATTEMPT", "restart-attempt"),
             # Pods keep their names when the file is applied again, and through a restart.
             {"name": "HARNESS_JOB_ID", "value": f"{job.id}-$(JOBSET_UID)-$(JOBSET_ATTEMPT)"},
-            {"name": "HARNESS_RESTARTS", "value": "$(JOBSET_ATTEMPT)"},
+            {"name": "HARNESS_OWNER", "value": f"{job.id}-$(JOBSET_UID)"},
             *({"name": name, "value": _literal(value)} for name, value in variables.items()),
         ],
         "resources": {"limits": {"google.com/tpu": gke.host_chips}},

@@ -72,5 +72,5 @@ class CpuLockstep(Turns):
         os.environ["XLA_THREAD_POOL_SIZE"] = str(max(asked, 2 * devices))
 
     def join(self) -> None:
-        # For scripts too, since ranks whose graphs differ abort. See `XlaRuntime._build`.
+        # For scripts too, since ranks whose graphs differ abort. See `XlaRuntime._lazily`.
         torch.autograd.set_multithreading_enabled(False)

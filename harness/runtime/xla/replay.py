@@ -6,7 +6,6 @@ This is the one place that relies on torch_xla's private graph calls, as its dyn
 import re
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import torch_xla
 from torch import Tensor
@@ -42,15 +41,13 @@ class Trace:
     """A step's pending results. It runs on lazy clones, which copy nothing."""
 
     def __init__(
-        self, step: Step, state: Tensors, inputs: Tensors, meet: Callable[..., list[Any]]
+        self, step: Step, state: Tensors, inputs: Tensors, meet: Callable[[], object]
     ) -> None:
         """`meet` waits for the ranks that share this process's counters."""
         if missing := [name for name in _CALLS if not hasattr(_XLAC, name)]:
             raise CannotReplay(f"torch_xla {torch_xla.__version__} has no {missing[0]}")
         self.state, self.inputs = state, inputs
-        arguments = [*state.values(), *inputs.values()]
-        if any(meet(any(_XLAC._check_tensor_need_materialization(arguments)))):
-            raise CannotReplay("an argument is still a pending computation")
+        meet()
         # Forbidding execution would not do: torch_xla enforces that in a host's first process only.
         before = _host_work()
         meet()
@@ -71,13 +68,18 @@ class Trace:
         elif not all(_XLAC._check_tensor_need_materialization(list(outputs.values()))):
             self.obstacle = "the step returns one of its arguments unchanged"
 
-    def fingerprint(self) -> int:
-        """Of the lowered program, since torch_xla's own hash covers the process's settings too."""
-        program = _XLAC._get_xla_tensors_hlo([*self.changed.values(), *self.outputs.values()])
-        return zlib.crc32(_SOURCE_LINES.sub("", program).encode()) >> 1
-
     def discard(self) -> None:
         _XLAC._clear_pending_irs(str(torch_xla.device()))
+
+
+def any_pending(tensors: list[Tensor]) -> bool:
+    return any(_XLAC._check_tensor_need_materialization(tensors))
+
+
+def fingerprint(results: list[Tensor]) -> int:
+    """Of the lowered program, since torch_xla's own hash covers the process's settings too."""
+    program = _XLAC._get_xla_tensors_hlo(results)
+    return zlib.crc32(_SOURCE_LINES.sub("", program).encode()) >> 1
 
 
 def _host_work() -> tuple[dict[str, int], int, int]:

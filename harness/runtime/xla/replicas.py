@@ -17,7 +17,7 @@ from harness.runtime.grid import Grid, OneDevice
 from harness.runtime.protocol import Costs, Step, Tensors
 from harness.runtime.xla import counters
 from harness.runtime.xla.lockstep import Turns
-from harness.runtime.xla.replay import CannotReplay, Replay, Trace
+from harness.runtime.xla.replay import CannotReplay, Replay, Trace, any_pending, fingerprint
 
 
 class XlaRuntime:
@@ -79,65 +79,87 @@ class XlaRuntime:
         return run
 
     def _build(self, step: Step, state: Tensors, inputs: Tensors) -> Step:
-        def lazily(state: Tensors, inputs: Tensors) -> Tensors:
-            began = time.perf_counter()
-            # Autograd's own thread may still hold tensors at the sync, which changes the graph.
-            with torch.autograd.set_multithreading_enabled(False):
-                outputs = step(state, inputs)
-            self._trace_s += time.perf_counter() - began
-            self._sync()
-            return outputs
-
         def replayed(state: Tensors, inputs: Tensors) -> Tensors:
             self._turns.meet()
             self._replays += 1
             return replay(state, inputs)
 
-        if not self._tries_replay and self.ranks == self._turns.ranks:
-            return lazily
+        if not self._tries_replay:
+            return self._lazily(step)
         try:
             replay = self._agreed_replay(step, state, inputs)
         except CannotReplay as reason:
-            if not self._tries_replay:
-                return lazily
             if not self._may_fall_back:
                 raise ConfigError(
                     f"runtime.execution=replay is not possible: {reason}. Use auto or lazy."
                 ) from reason
             self._warn(f"Tracing at every step, which is slower, because {reason}.")
             self.execution = "lazy"
-            return lazily
+            return self._lazily(step)
         finally:
             # The trace has drawn random numbers that were meant for the step.
             if self._seed is not None:
                 self.seed(self._seed)
         return replayed
 
+    def _lazily(self, step: Step) -> Step:
+        # Threads on the CPU whose programs differ abort before they could compare them.
+        compared = self.ranks == self._turns.ranks
+
+        def run(state: Tensors, inputs: Tensors) -> Tensors:
+            nonlocal compared
+            began, collectives = time.perf_counter(), self._collectives_traced
+            # Autograd's own thread may still hold tensors at the sync, which changes the graph.
+            with torch.autograd.set_multithreading_enabled(False):
+                outputs = step(state, inputs)
+            self._trace_s += time.perf_counter() - began
+            program = None if compared else self._program(state, outputs, collectives)
+            self._sync()
+            if program is not None:
+                compared = True
+                self._agree(program, able=True)
+            return outputs
+
+        return run
+
     def _agreed_replay(self, step: Step, state: Tensors, inputs: Tensors) -> Replay:
         """Every rank returns, or every rank raises."""
-        before = self._collectives_traced
+        # Discarding a trace would discard such an argument with it.
+        if self._agree(0, able=not any_pending([*state.values(), *inputs.values()])):
+            raise CannotReplay("an argument is still a pending computation")
+        collectives = self._collectives_traced
         trace = Trace(step, state, inputs, self._turns.meet)
-        shared = self.ranks > 1 and (self.parts == 1 or self._collectives_traced > before)
-        program = trace.fingerprint() if shared else 0
-        outcome: Replay | CannotReplay = CannotReplay("it was not asked for")
+        program = self._program(trace.changed, trace.outputs, collectives)
+        outcome: Replay | CannotReplay
         with self._turns.turn():
             try:
-                outcome = Replay(trace) if self._tries_replay else outcome
+                outcome = Replay(trace)
             except CannotReplay as reason:
                 outcome = reason
             trace.discard()
-        answers = self._from_all_ranks([self.rank, program, isinstance(outcome, Replay)])
-        if others := sorted({rank for rank, theirs, _ in answers if theirs != answers[0][1]}):
-            raise WorkerError(
-                f"Rank {others[0]} traced another program than rank {answers[0][0]}, so their "
-                "collectives would hang or mix up data. Give every rank the same shapes and "
-                "operations, and put what differs by rank in a tensor, such as `runtime.part`."
-            )
+        unable = self._agree(program, able=isinstance(outcome, Replay))
         if isinstance(outcome, CannotReplay):
             raise outcome
-        if unable := [rank for rank, _, able in answers if not able]:
+        if unable:
             raise CannotReplay(f"rank {unable[0]} cannot replay the step")
         return outcome
+
+    def _program(self, state: Tensors, outputs: Tensors, collectives_before: int) -> int:
+        """The fingerprint of a traced step, or 0 if it is this rank's own affair."""
+        exchanges = self.parts == 1 or self._collectives_traced > collectives_before
+        shared = self.ranks > 1 and exchanges
+        return fingerprint([*state.values(), *outputs.values()]) if shared else 0
+
+    def _agree(self, program: int, able: bool) -> list[int]:
+        """Raise unless all ranks have this program, and return those that are not able."""
+        answers = self._from_all_ranks([self.rank, program, able])
+        if others := [rank for rank, theirs, _ in answers if theirs != answers[0][1]]:
+            raise WorkerError(
+                f"Rank {others[0]} traced another program than rank 0, so their collectives may "
+                "hang or mix up data. Give every rank the same shapes and operations, and put "
+                "what differs by rank in a tensor, such as `runtime.part`."
+            )
+        return [rank for rank, _, is_able in answers if not is_able]
 
     def _from_all_ranks(self, row: list[int]) -> list[list[int]]:
         if self.ranks == self._turns.ranks:

@@ -45,17 +45,17 @@ def environment(manifest, attempt):
     return env
 
 
-def test_a_restart_goes_on_from_the_last_save_but_a_first_start_takes_nothing_over(write, tmp_path):
+def test_a_restart_goes_on_from_the_last_save_but_another_job_takes_nothing_over(write, tmp_path):
     manifest = write("gke.restarts=3")
 
-    def start(folder, attempt, steps, *keys):
+    def start(folder, attempt, steps, *keys, manifest=manifest):
         job = [*TINY_DLRM, *EAGER, "preflight.probe=false", "train.checkpoint_every=2", *keys]
         env = environment(manifest, attempt)
         return run_harness(tmp_path / folder, *job, f"train.steps={steps}", env=env)
 
     # The start before this one failed ahead of its first save.
     assert len(start("a", 1, 2).metrics["losses"]) == 2
-    refused = start("a", 0, 4)
+    refused = start("a", 1, 4, manifest=write("gke.restarts=3"))
     assert refused.code == 2 and "already holds checkpoints" in refused.text
     # A job that began from another's checkpoint prefers its own, once it has one.
     (tmp_path / "b").mkdir()
