@@ -9,10 +9,9 @@ import torch
 
 from harness.training import state
 from tests.jobs import EAGER, LAZY, REPLICAS, SPMD, TINY_DLRM, devices
-from tests.support import HARNESS, ROOT, require_program, unavailable
+from tests.support import HARNESS, require_program, unavailable
 
 JOB = [*TINY_DLRM, "train.steps=30", "train.warmup_steps=20", "train.lr=0.05"]
-FORMAT_1 = ROOT / "tests" / "training" / "checkpoint_format_1"
 
 
 def steps_saved(output):
@@ -68,11 +67,6 @@ def test_a_table_of_several_pieces_is_saved_and_restored_without_a_late_compile(
 def test_only_the_newest_are_kept(original):
     assert steps_saved(original) == [10, 15]
     assert not (original / "checkpoints.partial").exists()
-
-
-def test_format_1_still_resumes(jobs, unbroken):
-    outcome = jobs.run(*JOB, *EAGER, f"train.resume='{FORMAT_1}'")
-    assert outcome.losses == pytest.approx(unbroken[15:], abs=1e-5)
 
 
 def flip_a_bit(path):

@@ -1,0 +1,142 @@
+"""What the release stored still opens, and seeded runs give the numbers that it gave."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from harness.preflight.pins import read_pins
+from harness.qualify.stored import read_baseline
+from harness.training.checkpoint.manifest import Manifest, config_differences, identity_of
+from recipes.dlrm.spec import DlrmSpec, Model
+from tests.jobs import EAGER, config_of, devices
+from tests.support import run_harness
+
+RELEASED = Path(__file__).parent / "released"
+NUMBERS = json.loads((RELEASED / "numbers.json").read_text())
+EXACT = ["runtime.precision=highest", "preflight.probe=false"]
+DLRM = [
+    "recipe=dlrm",
+    "recipe.model.tables=[37,5,11]",
+    "recipe.model.width=4",
+    "recipe.model.bottom=[3,8,4]",
+    "recipe.model.top=[8,1]",
+    "recipe.data.rows=500",
+    "train.batch_size=24",
+    "train.lr=0.05",
+    "train.steps=8",
+    *EXACT,
+]
+OPTIMIZERS = {
+    "sgd": ["train.optimizer=sgd"],
+    "sgd_momentum": ["train.optimizer=sgd", "train.momentum=0.9"],
+    "adagrad": ["train.optimizer=adagrad", "train.warmup_steps=20", "train.steps=30"],
+    "rowwise_adagrad": ["train.optimizer=rowwise_adagrad"],
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_checkpoint_resumes_to_the_releases_losses(jobs, capsys, name):
+    resume = f"train.resume='{RELEASED / 'checkpoints' / name}'"
+    losses = jobs.run(*DLRM, *OPTIMIZERS[name], *EAGER, resume).losses
+    assert losses == pytest.approx(NUMBERS[f"{name} resumed"], abs=1e-5)
+    assert "departs" not in capsys.readouterr().err
+
+
+def test_a_checkpoint_from_before_a_key_was_added_resumes(jobs, tmp_path, capsys):
+    older = shutil.copytree(RELEASED / "checkpoints" / "sgd", tmp_path / "older")
+    manifest = json.loads((older / "manifest.json").read_text())
+    del manifest["identity"]["recipe"]["model"]["self_interaction"]
+    del manifest["config"]["recipe"]["data"]["shuffle"]
+    (older / "manifest.json").write_text(json.dumps(manifest))
+    losses = jobs.run(*DLRM, *OPTIMIZERS["sgd"], *EAGER, f"train.resume='{older}'").losses
+    assert losses == pytest.approx(NUMBERS["sgd resumed"], abs=1e-5)
+    assert "departs" not in capsys.readouterr().err
+
+
+class LaterModel(Model):
+    added: str = "as before"
+
+
+class LaterSpec(DlrmSpec):
+    model: LaterModel
+
+
+@pytest.mark.parametrize(
+    ("keys", "found"),
+    [({}, []), ({"added": "new"}, ["recipe.model.added is as before there and new here"])],
+)
+def test_an_added_key_makes_another_model_only_away_from_its_default(keys, found):
+    config = config_of(*DLRM)
+    recipe = config.recipe.model_dump(by_alias=True)
+    recipe["model"] |= keys
+    config = config.model_copy(update={"recipe": LaterSpec.model_validate(recipe)})
+    saved = Manifest.model_validate_json(
+        (RELEASED / "checkpoints/adagrad/manifest.json").read_text()
+    )
+    assert config_differences(saved.identity, identity_of(config), config) == found
+
+
+@pytest.fixture(scope="module")
+def todays_run(tmp_path_factory):
+    """The run that wrote the released result.json."""
+    return run_harness(tmp_path_factory.mktemp("run"), *DLRM, *EAGER, "train.checkpoint_every=4")
+
+
+def judged(output, baseline, candidate):
+    done = run_harness(output, "compare", f"baseline='{baseline}'", f"candidate='{candidate}'")
+    assert done.code == 0, done.text
+    return {row["check"]: row["verdict"] for row in done.result["qualify"]["rows"]}
+
+
+def test_a_result_has_every_key_that_it_had(todays_run):
+    old, new = json.loads((RELEASED / "result.json").read_text()), todays_run.result
+    assert todays_run.metrics["losses"] == pytest.approx(old["metrics"]["losses"], abs=1e-5)
+    assert old.keys() <= new.keys()
+    for section in ("environment", "metrics"):
+        assert old[section].keys() <= new[section].keys()
+    assert old["preflight"][0].keys() <= new["preflight"][0].keys()
+
+
+@pytest.mark.parametrize("name", ["baseline.json", "result.json"])
+def test_todays_run_passes_against_the_releases(todays_run, tmp_path, name):
+    assert judged(tmp_path, RELEASED / name, todays_run.output)["losses"] == "passed"
+
+
+def test_added_keys_leave_a_result_comparable(tmp_path):
+    later = json.loads((RELEASED / "result.json").read_text())
+    later["config"]["train"]["added"] = 0
+    later["config"]["recipe"]["model"]["added"] = "as before"
+    later["config"]["added"] = {"key": None}
+    (path := tmp_path / "later.json").write_text(json.dumps(later))
+    assert judged(tmp_path / "output", RELEASED / "baseline.json", path)["losses"] == "passed"
+
+
+def test_a_baseline_opens_whole():
+    path = RELEASED / "baseline.json"
+    assert read_baseline(str(path)).model_dump(exclude_unset=True) == json.loads(path.read_text())
+
+
+def test_a_pins_file_opens_whole():
+    pins = read_pins(path := RELEASED / "pins.txt")
+    assert pins.is_complete
+    assert list(map(str, pins.requirements)) == path.read_text().splitlines()[1:]
+
+
+def test_the_example_recipe_runs_as_it_was_written(tmp_path):
+    keys = ["recipe=linear", "train.steps=6", *EXACT, *devices(2)]
+    done = run_harness(tmp_path, "--config-dir", RELEASED / "linear", *keys)
+    assert done.metrics["losses"] == pytest.approx(NUMBERS["linear"], rel=1e-4)
+
+
+def test_resnet50_gives_the_releases_losses(jobs):
+    model = ["recipe.model.blocks=[1,1,1,1]", "recipe.model.classes=10", "recipe.data.size=40"]
+    train = ["train.lr=0.01", "train.warmup_steps=1", "train.batch_size=8", "train.steps=3"]
+    keys = ["recipe=resnet50", "recipe.zero_init_residual=true", *model, *train, *EXACT, *EAGER]
+    assert jobs.run(*keys).losses == pytest.approx(NUMBERS["resnet50"], rel=1e-3)
+
+
+def test_gptj_smoke_gives_the_releases_tokens(tmp_path):
+    done = run_harness(tmp_path, "recipe=gptj_smoke", *EXACT, *EAGER)
+    assert done.metrics["greedy_tokens"] == NUMBERS["gptj_smoke"]
