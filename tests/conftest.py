@@ -1,7 +1,10 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from tests import quick
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -9,6 +12,29 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 HOST_VARIABLES = ("PJRT_", "XRT_", "TPU_", "XLA_", "LIBTPU_", "CLOUD_TPU_", "GCE_", "MEGASCALE_")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that start no device")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[item for item in items if quick.leaves_out(item)])
+        items[:] = [item for item in items if not quick.leaves_out(item)]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """One file would go to one worker anyway, and is easier to debug without any."""
+    paths = {Path(argument.partition("::")[0]) for argument in config.args}
+    return 0 if len(paths) == 1 and paths.pop().is_file() else len(os.sched_getaffinity(0))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_device_when_quick(pytestconfig):
+    if pytestconfig.getoption("quick"):
+        quick.skip_tests_that_start_devices()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,11 +13,12 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
-CRITEO = ROOT.parent / "shared" / "data" / "criteo"
+CRITEO = Path(os.environ.get("HARNESS_TEST_CRITEO", "")).resolve()
 HARNESS = [sys.executable, "-m", "harness"]
 
 needs_criteo = pytest.mark.skipif(
-    not CRITEO.is_dir(), reason=f"Criteo's licence keeps its samples out of the project: {CRITEO}"
+    not os.environ.get("HARNESS_TEST_CRITEO"),
+    reason="Criteo's licence keeps its samples out of the project: set HARNESS_TEST_CRITEO to them",
 )
 
 
