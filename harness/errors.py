@@ -1,5 +1,6 @@
 """Exit codes, and the errors that carry them."""
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 
@@ -95,3 +96,31 @@ def error_from(kind: str, exit_code: int, message: str) -> HarnessError:
     error = HarnessError(message)
     error.kind, error.exit_code = kind, exit_code
     return error
+
+
+class Blame(IntEnum):
+    """Of several faults, on one host or many, the lowest is the cause and the rest follow."""
+
+    CAUSE = 0
+    SILENT = 1
+    WAITING = 2
+    ECHO = 3
+    NONE = 4
+
+
+@dataclass(frozen=True)
+class Fault:
+    error: HarnessError
+    blame: Blame = Blame.CAUSE
+
+    @property
+    def order(self) -> list[float]:
+        return [int(self.blame), self.error.step or 0]
+
+
+def where(phase: str | None, step: int | None) -> str:
+    return f"in phase {phase}" + (f" at step {step}" if step else "")
+
+
+def who_starts(chip: int | None) -> str:
+    return "A worker process" if chip is None else f"The process of chip {chip}"

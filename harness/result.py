@@ -6,15 +6,32 @@ import socket
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, get_args
 
 from harness.errors import ConfigError, HarnessError
-from harness.preflight.findings import Finding
+from harness.findings import Finding
 from harness.redact import redact_json
 
 SCHEMA = 1
 # Beside the result of `qualify` and of `compare`.
 REPORTS = ("junit.xml", "report.md", "report.html")
+# Of a suite, gravest first. The candidate's certain fault precedes what `git bisect` skips.
+Verdict = Literal[
+    "wrong result",
+    "crash",
+    "timeout",
+    "regression",
+    "bug",
+    "bad input",
+    "bad set-up",
+    "not comparable",
+    "no baseline",
+    "skipped",
+    "inconclusive",
+    "improved",
+    "passed",
+]
+GRAVEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 
 
 @dataclass

@@ -7,12 +7,12 @@ from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from harness.models.plan.memory import Settings
+from harness.models.weights.reader import Weights
 from harness.runtime.eager import EagerRuntime
 from harness.serving.engine.engine import Engine
 from harness.serving.wire import Sampling, Submit
-from recipes.gptj.plan.memory import Settings
 from recipes.gptj.recipe import load_runner
-from recipes.gptj.weights.reader import Weights
 
 
 def make_runner(folder, runtime=None, offload_folder=None, **keys):

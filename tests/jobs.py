@@ -4,23 +4,23 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from harness.checkpoint.storage import Folder, candidates_in
 from harness.config.compose import compose
 from harness.config.job import JobConfig
 from harness.errors import HarnessError
+from harness.job import Job
 from harness.launch.attempts import run_recipe
-from harness.launch.job import Job
 from harness.launch.launcher import Launcher
 from harness.launch.logs import Logs
-from harness.launch.peers import Peers
 from harness.launch.probe import await_import
-from harness.launch.process_tree import descendants
+from harness.launch.resume import plan_resume
 from harness.launch.supervisor import Supervisor
 from harness.launch.watch import Limit
 from harness.placement import Placement
+from harness.pod.peers import Peers
 from harness.result import Result
-from harness.training.checkpoint.planning import plan_resume
-from harness.training.checkpoint.restore import Checkpoint
-from harness.training.checkpoint.storage import Folder, candidates_in
+from harness.runtime.process_tree import descendants
+from harness.training.restore import Checkpoint
 
 EAGER = ["runtime.backend=eager"]
 REPLICAS = ["runtime.mode=replicas"]

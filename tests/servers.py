@@ -16,10 +16,10 @@ import psutil
 from harness.config.compose import compose
 from harness.config.job import JobConfig
 from harness.serving import wire
-from harness.serving.checks import listen
-from harness.serving.front import Front
-from harness.serving.request import Model
-from harness.serving.server import Server
+from harness.serving.front.admission import Front
+from harness.serving.front.checks import listen
+from harness.serving.front.request import Model
+from harness.serving.front.server import Server
 from tests.support import HARNESS, Finished, eventually, require_program
 
 

@@ -1,26 +1,17 @@
 """`convert`: a language model's checkpoint, written again as sharded GPT-J safetensors."""
 
 from pkgutil import resolve_name
-from typing import Annotated
 
-from pydantic import Field
-
-from harness.config.schema import CommandConfig, Dtype, Text
+from harness.config.schema import ConvertConfig
 from harness.console import say
 from harness.errors import ConfigError
 from harness.result import Result
 from harness.units import format_bytes, plural
 
-
-class Config(CommandConfig):
-    source: Text
-    revision: Text | None
-    dtype: Dtype | None
-    shard_mb: Annotated[float, Field(gt=0)]
-    converter: Text
+Config = ConvertConfig
 
 
-def execute(config: Config, result: Result) -> None:
+def execute(config: ConvertConfig, result: Result) -> None:
     result.claim()
     try:
         convert = resolve_name(config.converter)

@@ -7,10 +7,10 @@ from pathlib import Path
 from harness.config.schema import CommandConfig, Text
 from harness.console import say
 from harness.errors import ConfigError, InputError
-from harness.preflight.logs.diagnosis import READ_ERRORS, Diagnosis
-from harness.preflight.logs.folder import find_logs
-from harness.preflight.logs.reader import open_log
-from harness.preflight.logs.report import report
+from harness.explain.diagnosis import READ_ERRORS, Diagnosis
+from harness.explain.folder import find_logs
+from harness.explain.reader import open_log
+from harness.explain.report import report
 from harness.result import Result
 
 _STDIN = 0

@@ -1,11 +1,11 @@
 """`pod`: one command on every host of a slice."""
 
-from harness.launch.pod.config import PodConfig
-from harness.launch.pod.dry_run import print_commands
-from harness.launch.pod.fan_out import FanOut
-from harness.launch.pod.job import plan_job
-from harness.launch.pod.jobset import write_jobset
-from harness.launch.pod.transport import find_hosts
+from harness.pod.command import plan_job
+from harness.pod.config import PodConfig
+from harness.pod.dry_run import print_commands
+from harness.pod.fan_out import FanOut
+from harness.pod.jobset import write_jobset
+from harness.pod.transport import find_hosts
 from harness.result import Result
 
 Config = PodConfig

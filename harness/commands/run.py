@@ -6,17 +6,17 @@ from pkgutil import resolve_name
 from harness.config.job import JobConfig
 from harness.console import say
 from harness.errors import ConfigError, PreflightError
+from harness.job import Job
 from harness.launch.attempts import run_recipe
-from harness.launch.job import Job
 from harness.launch.probe import await_import
 from harness.launch.progress import summarise
+from harness.launch.resume import check_storage, plan_resume
 from harness.launch.setup import Setup
 from harness.launch.supervisor import watchdog_limits
 from harness.paths import CONF
 from harness.placement import Placement
 from harness.preflight.static import examine
 from harness.result import Result
-from harness.training.checkpoint.planning import check_storage, plan_resume
 from harness.units import plural
 
 Config = JobConfig

@@ -20,8 +20,8 @@ from harness.config.schema import (
     WatchdogConfig,
 )
 from harness.config.serve import ServeConfig
+from harness.findings import Finding
 from harness.placement import Placement
-from harness.preflight.findings import Finding
 
 
 @dataclass(frozen=True, kw_only=True)

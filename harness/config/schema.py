@@ -115,3 +115,11 @@ class CommandConfig(Section):
 
     # The list-valued key that takes the arguments after `--`, which Hydra never sees.
     trailing_key: ClassVar[str | None] = None
+
+
+class ConvertConfig(CommandConfig):
+    source: Text
+    revision: Text | None
+    dtype: Dtype | None
+    shard_mb: Annotated[float, Field(gt=0)]
+    converter: Text

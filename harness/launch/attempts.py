@@ -3,16 +3,16 @@
 from itertools import count
 
 from harness.console import warn
+from harness.explain import describe
+from harness.job import Job
 from harness.launch import faults
-from harness.launch.channel import Message
-from harness.launch.job import Job
 from harness.launch.progress import Progress
 from harness.launch.record import Record
+from harness.launch.resume import plan_resume
 from harness.launch.scalars import Scalars
 from harness.launch.supervisor import Supervisor, watchdog_limits
-from harness.preflight.logs import describe
 from harness.result import Result
-from harness.training.checkpoint.planning import plan_resume
+from harness.runtime.channel import Message
 
 # Bad input and wrong numbers would only come again.
 _RESTARTABLE = ("worker", "deadline")

@@ -2,11 +2,10 @@
 
 import signal
 from dataclasses import dataclass, field
-from enum import IntEnum
 from pathlib import Path
 
-from harness.errors import DeadlineError, HarnessError, WorkerError
-from harness.launch import stacks
+from harness.errors import Blame, DeadlineError, Fault, HarnessError, WorkerError, where, who_starts
+from harness.runtime import stacks
 from harness.signals import interruption
 
 
@@ -36,34 +35,6 @@ class Starting:
     thread: int
     # Its number on this host, where each chip has a process.
     chip: int | None
-
-
-def who_starts(chip: int | None) -> str:
-    return "A worker process" if chip is None else f"The process of chip {chip}"
-
-
-class Blame(IntEnum):
-    """Of several faults, on one host or many, the lowest is the cause and the rest follow."""
-
-    CAUSE = 0
-    SILENT = 1
-    WAITING = 2
-    ECHO = 3
-    NONE = 4
-
-
-@dataclass(frozen=True)
-class Fault:
-    error: HarnessError
-    blame: Blame = Blame.CAUSE
-
-    @property
-    def order(self) -> list[float]:
-        return [int(self.blame), self.error.step or 0]
-
-
-def where(phase: str | None, step: int | None) -> str:
-    return f"in phase {phase}" + (f" at step {step}" if step else "")
 
 
 def _about(rank: Rank, kind: type[HarnessError], message: str) -> HarnessError:

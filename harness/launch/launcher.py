@@ -15,16 +15,16 @@ from contextlib import suppress
 from typing import IO, Any
 
 from harness.config.job import JobConfig
-from harness.launch.channel import Channel, Message
-from harness.launch.job import Job
+from harness.job import Job
 from harness.launch.logs import Logs
-from harness.launch.process_tree import kill_descendants
 from harness.placement import Placement
+from harness.runtime.channel import Channel, Message
+from harness.runtime.process_tree import kill_descendants
 
 # `-c` would put the working folder on the path, so the supervisor's own path is handed over.
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
-    "from harness.runtime.launcher import main; main()"
+    "from harness.runtime.fork_server import main; main()"
 )
 # Reading in turns, not on every event, keeps the supervisor off the workers' cores.
 _POLL_S = 0.02

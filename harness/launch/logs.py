@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from harness.console import relay
+from harness.explain import Cause, diagnose_text
 from harness.preflight.facts.host import LOG_FOLDER
-from harness.preflight.logs import Cause, diagnose_text
 from harness.redact import redact
 
 # A line this long is written out unfinished.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.launch.process_tree import descendants
+from harness.runtime.process_tree import descendants
 
 _SAMPLE_S = 0.1
 _RELIST_S = 2.0

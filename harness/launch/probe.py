@@ -5,14 +5,15 @@ from contextlib import suppress
 
 import psutil
 
-from harness.launch import faults, stacks
-from harness.launch.channel import Message
-from harness.launch.job import Job
+from harness.findings import Finding
+from harness.job import Job
+from harness.launch import faults
 from harness.launch.launcher import Launcher
-from harness.launch.process_tree import descendants
 from harness.launch.supervisor import Supervisor
 from harness.launch.watch import Limit
-from harness.preflight.findings import Finding
+from harness.runtime import stacks
+from harness.runtime.channel import Message
+from harness.runtime.process_tree import descendants
 
 # Each is also a phase of the probe, so a crash or a hang falls to the check that was running.
 _DEVICE_CHECKS = ("probe.devices", "probe.numpy", "probe.collectives")

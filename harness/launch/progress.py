@@ -6,7 +6,7 @@ from typing import Any
 from rich import progress
 
 from harness import console
-from harness.launch.channel import Message
+from harness.runtime.channel import Message
 from harness.units import format_bytes
 
 _LINE_EVERY_S = 10.0

@@ -4,7 +4,7 @@ import time
 from array import array
 from typing import Any
 
-from harness.launch.channel import Message
+from harness.runtime.channel import Message
 
 MOST_LOSSES = 10_000
 

@@ -11,7 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from harness.launch.channel import Message
+from harness.runtime.channel import Message
 
 # Each step up to here, then the mean of every ten, and so on.
 _EVERY_STEP_UNTIL = 100

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from harness.config.job import JobConfig
 from harness.console import say
 from harness.errors import PreflightError
-from harness.launch.job import Job
-from harness.launch.peers import Peers
+from harness.findings import Finding
+from harness.job import Job
+from harness.pod.peers import Peers
 from harness.preflight import report
-from harness.preflight.findings import Finding
 from harness.preflight.static import Examination
 from harness.result import Result
 
@@ -101,7 +101,7 @@ class Setup:
         return report.failure(findings)
 
     def _roll_call(self, failure: PreflightError | None) -> None:
-        from harness.preflight.rollcall import RollCallError, roll_call
+        from harness.pod.rollcall import RollCallError, roll_call
 
         try:
             links = roll_call(self.config, self.placement, self._result.environment, failure)

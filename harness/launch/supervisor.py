@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from harness.config.schema import WatchdogConfig
-from harness.launch.channel import Message
-from harness.launch.faults import Fault
-from harness.launch.job import Job
+from harness.errors import Fault
+from harness.job import Job
 from harness.launch.launcher import Launcher
 from harness.launch.memory import MemoryWatch
-from harness.launch.peers import Peers
 from harness.launch.watch import Limit, Watch
+from harness.pod.peers import Peers
+from harness.runtime.channel import Message
 from harness.signals import Signalled, interruption
 
 # Another host's fault may be the effect of one here that is about to show.

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from harness.errors import DeadlineError, WorkerError, error_from
-from harness.launch import faults, stacks
-from harness.launch.channel import Message
-from harness.launch.faults import Blame, Fault, Rank, Starting
-from harness.launch.job import Job
+from harness.errors import Blame, DeadlineError, Fault, WorkerError, error_from, where
+from harness.job import Job
+from harness.launch import faults
+from harness.launch.faults import Rank, Starting
 from harness.launch.launcher import Launcher
 from harness.launch.memory import MemoryWatch
+from harness.runtime import stacks
+from harness.runtime.channel import Message
 
 # A peer's closed connection is an effect. Its cause gets this long to show itself.
 _ECHO_WAIT_S = 0.5
@@ -123,7 +124,7 @@ class Watch:
                 rank = self.ranks[event["rank"]]
                 if event["phase"] not in rank.phases:
                     rank.phases.add(event["phase"])
-                    began = faults.where(event["phase"], event["step"])
+                    began = where(event["phase"], event["step"])
                     self._launcher.logs.record(rank.number, f"{time.strftime('%X')} {began}")
                 rank.phase, rank.step, rank.heard = event["phase"], event["step"], now
             case "done":

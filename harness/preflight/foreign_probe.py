@@ -5,9 +5,9 @@ import re
 from typing import Any
 
 from harness.config.job import JobConfig
+from harness.explain.diagnosis import diagnose_text
+from harness.findings import Finding
 from harness.preflight.child import Outcome, run_child
-from harness.preflight.findings import Finding
-from harness.preflight.logs.diagnosis import diagnose_text
 from harness.preflight.placing import on_xrt
 from harness.preflight.standalone import probe
 from harness.preflight.static import Examination

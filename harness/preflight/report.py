@@ -8,8 +8,8 @@ from rich.text import Text
 from harness import console
 from harness.config.errors import suggest
 from harness.errors import ConfigError, PreflightError
+from harness.findings import Finding
 from harness.preflight.catalogue import DESCRIPTIONS, GROUPS
-from harness.preflight.findings import Finding
 from harness.redact import redact
 from harness.units import plural
 

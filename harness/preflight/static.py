@@ -6,11 +6,11 @@ from typing import Any
 
 from harness import __version__
 from harness.config.job import JobConfig, Needs
+from harness.findings import Finding
 from harness.placement import Placement
 from harness.preflight.catalogue import STATIC_CHECKS
 from harness.preflight.checks.base import Case
 from harness.preflight.facts.host import Claims, Facts, gather, gather_claims
-from harness.preflight.findings import Finding
 from harness.preflight.pins import read_pins
 from harness.preflight.placing import place
 from harness.preflight.report import apply_skips

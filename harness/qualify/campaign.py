@@ -8,10 +8,10 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from harness.console import say
+from harness.findings import Finding
 from harness.placement import Placement
 from harness.preflight import report
 from harness.preflight.facts.interpreter import inspect_interpreter
-from harness.preflight.findings import Finding
 from harness.qualify.config import QualifyConfig
 from harness.qualify.measured import Environment, Measured
 from harness.qualify.overlay import overlay_python

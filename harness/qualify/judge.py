@@ -7,7 +7,8 @@ from typing import Any
 
 from harness.qualify.measured import CaseFigures, Environment, Measured
 from harness.qualify.noise import GATES, shift
-from harness.qualify.verdicts import Row, Verdict
+from harness.qualify.verdicts import Row
+from harness.result import Verdict
 
 # Near zero, a loss is compared as if it were this large.
 _SMALLEST_LOSS = 1e-3

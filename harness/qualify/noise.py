@@ -6,7 +6,7 @@ from statistics import fmean
 
 from scipy.special import stdtrit
 
-from harness.qualify.verdicts import Verdict
+from harness.result import Verdict
 
 # The chance that noise alone fails a whole suite, before the floors lower it further.
 FALSE_ALARMS = 0.01

@@ -16,8 +16,8 @@ from packaging.version import Version
 from harness.console import say
 from harness.distribution import own_requirements
 from harness.errors import PreflightError
-from harness.launch.pod.agent import PACKAGES
 from harness.paths import INSTALL_ROOT, cache_folder
+from harness.pod.agent import PACKAGES
 from harness.preflight.facts.interpreter import Interpreter
 from harness.preflight.facts.packages import read_packages
 

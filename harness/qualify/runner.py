@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoint.storage import Folder
 from harness.config.keys import override
 from harness.errors import ExitCode
-from harness.launch.process_tree import interrupt_with_parent
 from harness.redact import redact_json
-from harness.training.checkpoint.storage import Folder
+from harness.runtime.process_tree import interrupt_with_parent
 
 _JOURNAL = ".finished.json"
 _CLEANUP_S = 40

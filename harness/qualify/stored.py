@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from harness.errors import InputError, NoBaselineError
-from harness.preflight.findings import Finding
+from harness.findings import Finding
 from harness.qualify.measured import FORMAT, CaseFigures, Measured
 from harness.qualify.suite import DEFAULT_DRIFT
 from harness.qualify.verdicts import Row, of_exit_code

@@ -5,14 +5,15 @@ import re
 from functools import partial
 from pathlib import Path
 
+from harness.checkpoint.storage import Folder, step_name
 from harness.config.keys import override
 from harness.placement import Placement
 from harness.qualify.judge import loss_gap
 from harness.qualify.measured import CaseFigures
 from harness.qualify.runner import Run, Runner
 from harness.qualify.suite import Case, Check
-from harness.qualify.verdicts import Row, Verdict, of_exit_code
-from harness.training.checkpoint.storage import Folder, step_name
+from harness.qualify.verdicts import Row, of_exit_code
+from harness.result import Verdict
 from harness.units import plural
 
 # `highest` covers matmuls only, and a TPU's exp and log1p may be 2e-4 off.

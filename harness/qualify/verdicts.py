@@ -1,29 +1,12 @@
 """The rows of a report, and the one verdict that they come to."""
 
 from collections import Counter
-from typing import Literal, get_args
 
 from pydantic import BaseModel
 
 from harness.errors import ExitCode, HarnessError, error_from
+from harness.result import GRAVEST_FIRST, Verdict
 
-# The gravest first. What is certainly the candidate's fault precedes what `git bisect` skips.
-Verdict = Literal[
-    "wrong result",
-    "crash",
-    "timeout",
-    "regression",
-    "bug",
-    "bad input",
-    "bad set-up",
-    "not comparable",
-    "no baseline",
-    "skipped",
-    "inconclusive",
-    "improved",
-    "passed",
-]
-GRAVEST_FIRST: tuple[Verdict, ...] = get_args(Verdict)
 PASSES = ("improved", "passed")
 UNDECIDED = ("skipped", "inconclusive")
 

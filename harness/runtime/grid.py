@@ -1,4 +1,4 @@
-"""The devices as a grid: copies of a model along one side, shards of each copy along the other."""
+"""The devices as a grid: replicas of a model along one side, and shards of each along the other."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -8,7 +8,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from harness.runtime.protocol import Runtime, Step
 
-COPIES = "copies"
+# Layouts that programs spell out rely on this value.
+REPLICAS = "copies"
 SHARDS = "shards"
 # For each dimension of a tensor, the side of the grid that it is cut along, if any.
 Layout = tuple[str | None, ...]
@@ -19,11 +20,13 @@ PerDevice = Callable[..., Sequence[Tensor]]
 class Grid(Protocol):
     """A program sees whole tensors, and the compiler adds the communication."""
 
+    replicas: int
+    # The same number, by its first name.
     copies: int
     shards: int
 
     def put(self, blocks: Sequence[Tensor], layout: Layout) -> Tensor:
-        """Copy to the devices: a block for each copy or for each shard, or one for every device."""
+        """Copy to the devices: a block for each replica or each shard, or one for every device."""
 
     def fetch(self, tensor: Tensor) -> Tensor:
         """A step's result that is not cut, on the host."""
@@ -46,7 +49,7 @@ class Grid(Protocol):
 class OneDevice:
     """The grid of a runtime that does not shard."""
 
-    copies = shards = 1
+    replicas = copies = shards = 1
 
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime

@@ -13,12 +13,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
-from harness.errors import HarnessError, WorkerError
-from harness.launch import stacks
-from harness.launch.channel import Channel
-from harness.launch.faults import where, who_starts
-from harness.launch.job import Job
-from harness.runtime import output
+from harness.errors import HarnessError, WorkerError, where, who_starts
+from harness.job import Job
+from harness.runtime import output, stacks
+from harness.runtime.channel import Channel
 from harness.runtime.protocol import PeerLost, Runtime
 from harness.runtime.reporter import Reporter
 from harness.runtime.worker import Worker
@@ -124,7 +122,9 @@ class Ranks:
 
     def main(self, worker: Worker) -> None:
         recipe = self.job.config.recipe
-        name = recipe.main if recipe and not self.job.probe else "harness.runtime.probe:main"
+        name = (
+            recipe.main if recipe and not self.job.probe else "harness.runtime.known_answers:main"
+        )
         resolve_name(name)(worker)
 
     def _check_devices(self, runtime: Runtime) -> None:

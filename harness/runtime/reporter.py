@@ -3,7 +3,7 @@
 import select
 from typing import Any
 
-from harness.launch.channel import Channel, Message
+from harness.runtime.channel import Channel, Message
 
 
 class Reporter:

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 
 from harness.config.job import JobConfig
-from harness.launch.job import Job
+from harness.job import Job
 from harness.runtime.protocol import Runtime
 from harness.runtime.reporter import Reporter
 

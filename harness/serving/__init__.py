@@ -1,0 +1,1 @@
+"""A server for language models: `front` in the supervisor, `engine` in the worker."""

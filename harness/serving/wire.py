@@ -16,7 +16,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from harness.launch.channel import Message
+from harness.runtime.channel import Message
 
 # The most alternatives that a sequence may ask for at each position.
 MOST_ALTERNATIVES = 20

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from harness.errors import WrongResultError
+from harness.runtime.compiles import CompileWatch, StepCosts
 from harness.runtime.protocol import Tensors
-from harness.training.checkpoint.restore import restore
-from harness.training.checkpoint.save import Saver
-from harness.training.compiles import CompileWatch, StepCosts
+from harness.training.restore import restore
+from harness.training.save import Saver
 from harness.training.state import DeviceState
 from harness.training.task import Batch, Evaluation, Task
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from harness.errors import WrongResultError
+from harness.runtime.compiles import CompileWatch
 from harness.runtime.protocol import Runtime, Step, Tensors
 from harness.runtime.worker import Worker
-from harness.training.compiles import CompileWatch
 from recipes.devices.spec import DevicesSpec
 
 # Matmuls in one program, so that its launch counts for little.

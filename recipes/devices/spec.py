@@ -8,8 +8,8 @@ from pydantic import Field
 from harness.config.job import JobConfig, RecipeSpec
 from harness.config.schema import Count
 from harness.errors import ConfigError, RegressionError
+from harness.findings import Finding
 from harness.placement import Placement
-from harness.preflight.findings import Finding
 
 # CPU devices share their cores, so their times differ by much more than those of chips.
 _DEFAULTS: dict[str, dict[str, float]] = {

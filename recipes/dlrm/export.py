@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from harness.runtime.protocol import Tensors
-from harness.training.checkpoint.restore import Checkpoint
 from harness.training.export.exportable import Arrays, Exportable, require_tensors
+from harness.training.restore import Checkpoint
 from harness.training.task import Rows
 from recipes.dlrm import model
 from recipes.dlrm.data import Features

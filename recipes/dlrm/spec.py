@@ -10,8 +10,8 @@ from pydantic import Field, model_validator
 from harness.config.job import JobConfig, Needs, RecipeSpec
 from harness.config.schema import Count, Section, Texts
 from harness.errors import InputError
+from harness.findings import Finding
 from harness.placement import Placement
-from harness.preflight.findings import Finding
 from harness.units import format_bytes, plural
 from recipes.dlrm import criteo
 

@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
+from harness.models.layers import keep_layers
+from harness.models.loading import Cut, Loader, place
+from harness.models.plan.memory import Settings
+from harness.models.reference import greedy_tokens
+from harness.models.weights.reader import Weights
 from harness.runtime.protocol import Runtime
 from harness.runtime.worker import Worker
 from harness.serving.engine.engine import Engine
 from harness.serving.engine.loop import serve
-from recipes.gptj.layers import keep_layers
-from recipes.gptj.loading import Cut, Loader, place
-from recipes.gptj.plan.memory import Settings
-from recipes.gptj.reference import greedy_tokens
-from recipes.gptj.runner import ModelRunner
+from harness.serving.engine.model_runner import ModelRunner
 from recipes.gptj.spec import GptjSpec
-from recipes.gptj.weights.reader import Weights
 
 _RESOLVED = ("tensor_parallel", "dtype", "slots", "context", "prefill_chunk")
 

@@ -10,18 +10,18 @@ from pydantic import field_validator
 from harness.config.job import JobConfig, Needs, RecipeSpec
 from harness.config.schema import Count, Dtype, RuntimeConfig, Text
 from harness.errors import ConfigError
+from harness.findings import Finding
+from harness.models.architecture import Architecture
+from harness.models.plan.files import check_folder
+from harness.models.plan.memory import Settings
+from harness.models.plan.slices import place_on
+from harness.models.weights.config import read_architecture
+from harness.models.weights.source import find_model
+from harness.models.weights.tiny import write_tiny
 from harness.paths import cache_folder
 from harness.placement import Placement
-from harness.preflight.findings import Finding
-from harness.serving.checks import check_serve
-from recipes.gptj.architecture import Architecture
-from recipes.gptj.plan.checks import survey_findings, survey_needs
-from recipes.gptj.plan.files import check_folder
-from recipes.gptj.plan.memory import Settings
-from recipes.gptj.plan.slices import place_on
-from recipes.gptj.weights.config import read_architecture
-from recipes.gptj.weights.source import find_model
-from recipes.gptj.weights.tiny import write_tiny
+from harness.serving.front.checks import check_serve
+from recipes.gptj.checks import survey_findings, survey_needs
 
 
 class GptjSpec(RecipeSpec):
@@ -41,7 +41,7 @@ class GptjSpec(RecipeSpec):
     plan_for: Text | None
 
     main = "recipes.gptj.recipe:main"
-    supervise = "harness.serving.service:serve"
+    supervise = "harness.serving.front.service:serve"
     trains = False
 
     @field_validator("plan_for")

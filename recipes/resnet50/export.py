@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from harness.errors import InputError
-from harness.training.checkpoint.restore import Checkpoint
 from harness.training.export.exportable import Arrays, Exportable, require_tensors
+from harness.training.restore import Checkpoint
 from recipes.resnet50.model import DEVIATION, MEAN, Network, skeleton
 from recipes.resnet50.spec import ResNetSpec
 

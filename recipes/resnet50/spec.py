@@ -8,8 +8,8 @@ from pydantic import Field
 from harness.config.job import JobConfig, Needs, RecipeSpec
 from harness.config.schema import Count, Section, Text
 from harness.errors import InputError
+from harness.findings import Finding
 from harness.placement import Placement
-from harness.preflight.findings import Finding
 from harness.units import plural
 from recipes.resnet50.images.listing import find_classes
 

@@ -13,8 +13,8 @@ from harness.config.errors import suggest
 from harness.config.job import JobConfig, Needs, RecipeSpec
 from harness.config.schema import Text
 from harness.errors import WorkerError
+from harness.findings import Finding
 from harness.placement import Placement
-from harness.preflight.findings import Finding
 
 # jax, and the modules of torch_xla that are built on it.
 _USES_JAX = re.compile(

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from harness.errors import ConfigError
+from harness.findings import Finding
 from harness.preflight import report
-from harness.preflight.findings import Finding
 from tests.support import ROOT
 
 FINDINGS = [

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from harness.preflight.findings import Finding
+from harness.findings import Finding
 from harness.qualify.conclusion import record
 from harness.qualify.stored import Side
 from harness.qualify.verdicts import Row

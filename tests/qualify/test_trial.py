@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from harness.config.compose import compose
-from harness.launch.pod.host_rows import gravest_host
 from harness.placement import Placement
+from harness.pod.host_rows import gravest_host
 from harness.qualify.config import QualifyConfig
 from harness.qualify.runner import Run
 from harness.qualify.suite import Case

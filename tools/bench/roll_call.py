@@ -17,8 +17,8 @@ from unittest.mock import patch
 from harness.config.compose import compose
 from harness.config.job import JobConfig
 from harness.placement import Placement
-from harness.preflight.rollcall import PodLinks, link, member, ports
-from harness.preflight.rollcall.profile import make_profile
+from harness.pod.rollcall import PodLinks, link, member, ports
+from harness.pod.rollcall.profile import make_profile
 
 MESH_PORTS = (18476, 18477, 18478, 18479)
 REPEATS = 5

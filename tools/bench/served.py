@@ -11,9 +11,9 @@ from huggingface_hub import hf_hub_download
 from runs import BENCH
 from safetensors.torch import save_file
 
-from recipes.gptj.architecture import Architecture
-from recipes.gptj.weights.config import gptj_config
-from recipes.gptj.weights.layout import stored_name, stored_shape
+from harness.models.architecture import Architecture
+from harness.models.weights.config import gptj_config
+from harness.models.weights.layout import stored_name, stored_shape
 
 sys.path.append(str(BENCH.parent.parent))
 from tests.servers import Redis, command

@@ -17,7 +17,7 @@ import torch
 from runs import header, row
 from served import FULL, command, write_gptj
 
-from recipes.gptj.plan.memory import Settings, plan_memory
+from harness.models.plan.memory import Settings, plan_memory
 
 KEYS = {"dtype": "bfloat16", "slots": 4, "context": 512, "prefill_chunk": 32}
 

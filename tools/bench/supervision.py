@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from runs import BENCH, HARNESS, harness_metrics, header, row
 
-from harness.launch.process_tree import adopt_orphans, descendants, end_own_descendants
+from harness.runtime.process_tree import adopt_orphans, descendants, end_own_descendants
 
 SCRIPT = BENCH / "baselines" / "faulty_script.py"
 # What a message must hold to count as naming the cause.

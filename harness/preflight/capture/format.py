@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, mod
 
 from harness.config.job import Needs
 from harness.errors import ConfigError, InputError
+from harness.findings import Finding
 from harness.preflight.facts.chips import GENERATIONS
 from harness.preflight.facts.files import Entry
 from harness.preflight.facts.interpreter import Interpreter
@@ -23,7 +24,6 @@ from harness.preflight.facts.network import Answer, Endpoint, HostName
 from harness.preflight.facts.packages import Package
 from harness.preflight.facts.processes import Process
 from harness.preflight.facts.resources import Disk, Limit, Memory
-from harness.preflight.findings import Finding
 from harness.preflight.xrt import parse_xrt
 from harness.redact import redact_json
 

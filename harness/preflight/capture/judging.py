@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from harness.config.job import JobConfig, Needs
+from harness.findings import Finding
 from harness.preflight.capture.format import Capture
 from harness.preflight.capture.taking import job_digest
 from harness.preflight.facts.chips import GENERATIONS, Chip
@@ -10,7 +11,6 @@ from harness.preflight.facts.host import Claims, Facts
 from harness.preflight.facts.packages import Installed
 from harness.preflight.facts.processes import Holders
 from harness.preflight.facts.services import Service, parse_services
-from harness.preflight.findings import Finding
 from harness.preflight.placing import place
 from harness.preflight.static import Examination, judge
 from harness.preflight.xrt import parse_xrt

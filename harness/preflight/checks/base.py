@@ -9,9 +9,9 @@ from functools import cached_property
 from packaging.utils import canonicalize_name
 
 from harness.config.job import JobConfig, Needs
+from harness.findings import Finding
 from harness.placement import Placement
 from harness.preflight.facts.host import Claims, Facts
-from harness.preflight.findings import Finding
 from harness.preflight.pins import Pins
 from harness.preflight.placing import on_xrt
 from harness.preflight.requirements import demands

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from harness.findings import Finding
 from harness.preflight.checks.base import Case, Findings, check, fail, fail_if, listed, ok, warn
-from harness.preflight.findings import Finding
 from harness.preflight.inherited import HOST_VARIABLES, Layout, unsuitable
 from harness.preflight.placing import limited_to_one_chip, tpu_layout
 from harness.preflight.topology import whole_number

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.preflight.findings import Finding
+from harness.findings import Finding
 from harness.qualify.measured import COUNTS, Measured
 from harness.qualify.verdicts import Row, tally
 from harness.redact import redact_json

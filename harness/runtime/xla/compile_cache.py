@@ -12,7 +12,7 @@ from pathlib import Path
 import torch_xla
 import torch_xla.runtime as xr
 
-from harness.launch.job import Job
+from harness.job import Job
 from harness.paths import cache_folder
 from harness.runtime.xla import counters
 

@@ -8,19 +8,20 @@ import torch_xla.distributed.spmd as xs
 from torch import Tensor
 from torch_xla import _XLAC
 
-from harness.runtime.grid import COPIES, SHARDS, Laid, Layout, PerDevice
+from harness.runtime.grid import REPLICAS, SHARDS, Laid, Layout, PerDevice
 from harness.runtime.protocol import Step, Tensors
 
 
 class MeshGrid:
     def __init__(
-        self, copies: int, shards: int, devices: list[int], build: Callable[[Step], Step]
+        self, replicas: int, shards: int, devices: list[int], build: Callable[[Step], Step]
     ) -> None:
         """`devices` has the ordinals of this host's, in the order that they take their blocks."""
-        self.copies, self.shards = copies, shards
-        self._sides = {None: 1, COPIES: copies, SHARDS: shards}
+        self.replicas = self.copies = replicas
+        self.shards = shards
+        self._sides = {None: 1, REPLICAS: replicas, SHARDS: shards}
         self._places = [divmod(ordinal, shards) for ordinal in devices]
-        self._mesh = xs.Mesh(list(range(copies * shards)), (copies, shards), (COPIES, SHARDS))
+        self._mesh = xs.Mesh(list(range(replicas * shards)), (replicas, shards), (REPLICAS, SHARDS))
         self._build = build
 
     def put(self, blocks: Sequence[Tensor], layout: Layout) -> Tensor:

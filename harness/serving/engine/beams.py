@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.models.shapes import PAGE
 from harness.serving.engine.runner import Logits, Row
 from harness.serving.engine.sampling import largest, log_softmax
 from harness.serving.engine.sequence import Generation
-from harness.serving.engine.shapes import PAGE
 from harness.serving.wire import Beam, Submit, Token, Update
 
 

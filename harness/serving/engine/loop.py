@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 
+from harness.runtime.compiles import CompileWatch
 from harness.runtime.worker import Worker
 from harness.serving import wire
 from harness.serving.engine.engine import Engine
-from harness.training.compiles import CompileWatch
 
 _LONGEST_BEAT_S = 1.0
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.serving.engine.shapes import Shapes
+from harness.models.shapes import Shapes
 
 Logits = NDArray[np.float32]
 

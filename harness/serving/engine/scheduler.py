@@ -1,7 +1,7 @@
 """Which sequences hold the slots, and which of them run next. It holds no tensors."""
 
+from harness.models.shapes import Shapes
 from harness.serving.engine.sequence import Generation
-from harness.serving.engine.shapes import Shapes
 
 
 class Scheduler:

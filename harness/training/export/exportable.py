@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from harness.checkpoint.manifest import differences
 from harness.errors import InputError
-from harness.training.checkpoint.manifest import differences
-from harness.training.checkpoint.restore import Checkpoint, describe
+from harness.training.restore import Checkpoint, describe
 from harness.training.task import Rows
 
 Arrays = dict[str, NDArray[Any]]

@@ -14,11 +14,11 @@ import onnxruntime
 import torch
 
 from harness import __version__
+from harness.checkpoint.storage import Folder
 from harness.config.job import RecipeSpec
 from harness.errors import ConfigError, WrongResultError
-from harness.training.checkpoint.restore import Checkpoint
-from harness.training.checkpoint.storage import Folder
 from harness.training.export.exportable import Arrays, Exportable
+from harness.training.restore import Checkpoint
 
 MODEL = "model.onnx"
 # torch puts the weights here once they near protobuf's limit of 2 GB.

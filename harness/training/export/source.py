@@ -5,18 +5,18 @@ import re
 from pkgutil import resolve_name
 from typing import Any
 
-from harness.config.compose import validate
-from harness.config.job import RecipeSpec
-from harness.console import warn
-from harness.errors import ConfigError, HarnessError, InputError
-from harness.training.checkpoint.manifest import MANIFEST, Manifest
-from harness.training.checkpoint.storage import (
+from harness.checkpoint.manifest import MANIFEST, Manifest
+from harness.checkpoint.storage import (
     Folder,
     Torn,
     candidates_in,
     read_file,
     read_manifest,
 )
+from harness.config.compose import validate
+from harness.config.job import RecipeSpec
+from harness.console import warn
+from harness.errors import ConfigError, HarnessError, InputError
 
 _BUILT_IN = re.compile(r"recipes\.\w+\.spec\.\w+")
 _EXPORTED = "export takes a checkpoint of DLRM or ResNet50"

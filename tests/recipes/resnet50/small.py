@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
-from harness.training.checkpoint.restore import Checkpoint
-from harness.training.checkpoint.storage import Folder, candidates_in
+from harness.checkpoint.storage import Folder, candidates_in
+from harness.training.restore import Checkpoint
 
 BLOCKS = [1, 1, 1, 1]
 SMALL = ("recipe=resnet50", "recipe.model.blocks=[1,1,1,1]", "recipe.data.size=40")

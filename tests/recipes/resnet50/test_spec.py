@@ -1,11 +1,11 @@
 import pytest
 from torchvision import models
 
+from harness.checkpoint.manifest import differences, identity_of
 from harness.config.compose import compose
 from harness.config.job import JobConfig
 from harness.errors import ConfigError
 from harness.placement import Placement
-from harness.training.checkpoint.manifest import differences, identity_of
 from tests.preflight.machine import Machine
 from tests.recipes.resnet50.small import write_colours
 from tests.training.export.training import ONE_CPU

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.models.shapes import PAGE, Shape, Shapes
 from harness.serving.engine.engine import Engine
-from harness.serving.engine.shapes import PAGE, Shape, Shapes
 from tests.engines import answer, drain, ids, order
 
 VOCABULARY = 50

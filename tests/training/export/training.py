@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from harness.config.compose import compose
 from harness.config.job import JobConfig
-from harness.launch.job import Job
+from harness.job import Job
 from harness.launch.record import Record
 from harness.placement import Placement
 from harness.runtime.eager import EagerRuntime

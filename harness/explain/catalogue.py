@@ -1,0 +1,62 @@
+"""Loads the signatures. docs/explain.md describes their fields."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.explain.phrases import Phrase
+
+_HERE = Path(__file__).parent
+
+
+class Rank(IntEnum):
+    CAUSE = 0
+    # A real failure with many possible causes, such as a segmentation fault.
+    SYMPTOM = 1
+    # What one process says because another has failed.
+    ECHO = 2
+    # Healthy jobs print it too.
+    WARNING = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    id: str
+    rank: Rank
+    cause: str
+    fix: str
+    match: tuple[Phrase, ...]
+    unless: tuple[Phrase, ...]
+    after: tuple[Phrase, ...]
+    until: tuple[Phrase, ...]
+    any_level: bool
+
+
+@cache
+def signatures() -> tuple[Signature, ...]:
+    """Of two that match one line, the earlier has it: so a file lists the specific ones first."""
+    loaded = [
+        _signature(**entry)
+        for path in sorted((_HERE / "signatures").glob("*.yaml"))
+        for entry in _load(path)
+    ]
+    return tuple(sorted(loaded, key=lambda signature: signature.rank))
+
+
+@cache
+def harmless() -> tuple[Phrase, ...]:
+    return tuple(map(Phrase, _load(_HERE / "harmless.yaml")))
+
+
+def _load(path: Path) -> Any:
+    return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def _signature(*, rank: str = "cause", any_level: bool = False, **fields: Any) -> Signature:
+    for name in ("match", "unless", "after", "until"):
+        fields[name] = tuple(map(Phrase, fields.get(name, ())))
+    return Signature(rank=Rank[rank.upper()], any_level=any_level or rank == "warning", **fields)

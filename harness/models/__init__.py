@@ -1,0 +1,1 @@
+"""Language models: the network, its weights, how they are sharded, and the memory plan."""

@@ -1,0 +1,107 @@
+"""One description of GPT-J, CodeGen and GPT-NeoX models, and the tensors that it implies.
+
+Canonical tensors, with D width, H heads, S head size, F MLP width and V vocabulary:
+
+    embedding                               [V, D]
+    layers.N.attention_norm.{weight,bias}   [D]
+    layers.N.mlp_norm.{weight,bias}         [D]         if `mlp_norm`
+    layers.N.{query,key,value}.weight       [D, H, S]
+    layers.N.{query,key,value}.bias         [H, S]      if `attention_bias`
+    layers.N.output.weight                  [H, S, D]
+    layers.N.output.bias                    [D]         if `attention_bias`
+    layers.N.up.{weight,bias}               [D, F], [F]
+    layers.N.down.{weight,bias}             [F, D], [D]
+    final_norm.{weight,bias}                [D]
+    head.weight                             [D, V]
+    head.bias                               [V]         if `head_bias`
+
+Matrices are [in, out]. Rotary embedding turns adjacent pairs (0, 1), (2, 3)... of the first
+`rotary_size` entries of each query and key head, in every family: the reader reorders NeoX's.
+"""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Literal
+
+Family = Literal["gptj", "codegen", "gpt_neox"]
+# `gelu` is the exact one, and `gelu_tanh` its approximation.
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+Shape = tuple[int, ...]
+
+FAMILY_NAMES: dict[Family, str] = {"gptj": "GPT-J", "codegen": "CodeGen", "gpt_neox": "GPT-NeoX"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """What config.json says. `weights.config.read_architecture(folder)` makes one."""
+
+    family: Family
+    layers: int
+    width: int
+    heads: int
+    mlp_width: int
+    # Rows of the embedding. The tokenizer may have fewer ids.
+    vocabulary: int
+    # The most positions that the model was trained on.
+    context: int
+    rotary_size: int
+    rotary_base: float = 10000.0
+    activation: Activation = "gelu_tanh"
+    norm_epsilon: float = 1e-5
+    # Whether the MLP has a LayerNorm of its own. If not, it takes attention's normed input.
+    mlp_norm: bool = False
+    # True: x + attention(x) + mlp(x). False: the MLP takes x + attention(x).
+    parallel_residual: bool = True
+    attention_bias: bool = False
+    head_bias: bool = True
+    # Whether the checkpoint may leave the head out. `head.weight` can be read either way.
+    tied_head: bool = False
+    bos_id: int | None = None
+    eos_ids: tuple[int, ...] = ()
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(prod, self.shapes().values()))
+
+    def layer_shapes(self) -> dict[str, Shape]:
+        """The tensors of one layer, without the `layers.N.` in front."""
+        width, heads = self.width, (self.heads, self.head_size)
+        shapes: dict[str, Shape] = {}
+        for norm in ("attention_norm", "mlp_norm") if self.mlp_norm else ("attention_norm",):
+            shapes |= {f"{norm}.weight": (width,), f"{norm}.bias": (width,)}
+        for part in ("query", "key", "value"):
+            shapes[f"{part}.weight"] = (width, *heads)
+            if self.attention_bias:
+                shapes[f"{part}.bias"] = heads
+        shapes["output.weight"] = (*heads, width)
+        if self.attention_bias:
+            shapes["output.bias"] = (width,)
+        shapes |= {"up.weight": (width, self.mlp_width), "up.bias": (self.mlp_width,)}
+        return shapes | {"down.weight": (self.mlp_width, width), "down.bias": (width,)}
+
+    def outer_shapes(self) -> dict[str, Shape]:
+        """The tensors that belong to no layer."""
+        shapes: dict[str, Shape] = {
+            "embedding": (self.vocabulary, self.width),
+            "final_norm.weight": (self.width,),
+            "final_norm.bias": (self.width,),
+            "head.weight": (self.width, self.vocabulary),
+        }
+        return shapes | ({"head.bias": (self.vocabulary,)} if self.head_bias else {})
+
+    def shapes(self) -> dict[str, Shape]:
+        layer = self.layer_shapes().items()
+        return self.outer_shapes() | {
+            f"layers.{number}.{name}": shape
+            for number in range(self.layers)
+            for name, shape in layer
+        }
+
+    def splits(self, devices: int) -> list[int]:
+        """The values of `tensor_parallel` that divide the devices, the heads and the MLP."""
+        sizes = (devices, self.heads, self.mlp_width)
+        return [n for n in range(1, self.heads + 1) if all(size % n == 0 for size in sizes)]

@@ -1,0 +1,39 @@
+"""The model with no cache, no padding and no compiler, to check the engine against."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from harness.models import model
+from harness.models.loading import Cut, Loader
+from harness.runtime.protocol import Tensors
+
+
+def plain_logits(loader: Loader, tokens: list[int]) -> Tensor:
+    """[tokens, vocabulary]. The loader must not shard. One layer is in memory at a time."""
+    architecture = loader.model
+    angles = model.rotary_angles(architecture, torch.arange(len(tokens)))
+
+    def attend(*projections: Tensor) -> Tensor:
+        by_head = (len(tokens), architecture.heads, -1)
+        query, key, value = (part.view(by_head).transpose(0, 1) for part in projections)
+        query, key = (model.rotate(part, angles.cos(), angles.sin()) for part in (query, key))
+        mixed = scaled_dot_product_attention(query, key, value, is_causal=True)
+        return mixed.transpose(0, 1).flatten(1)
+
+    outer = _whole(list(loader.outer()))
+    hidden = model.embed(outer, torch.tensor(tokens))
+    for number in range(architecture.layers):
+        hidden = model.block(architecture, _whole(list(loader.layer(number))), hidden, attend)
+    return model.head(architecture, outer, hidden)
+
+
+def greedy_tokens(loader: Loader, vocabulary: int, prompt: list[int], count: int) -> list[int]:
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(plain_logits(loader, tokens)[-1, :vocabulary].argmax()))
+    return tokens[len(prompt) :]
+
+
+def _whole(cuts: list[Cut]) -> Tensors:
+    return {cut.name: cut.blocks[0] for cut in cuts}

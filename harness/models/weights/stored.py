@@ -1,0 +1,26 @@
+"""Where a tensor's bytes lie, whatever the format of its file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.models.architecture import Shape
+
+# By torch's names. Other types occur in checkpoints as masks, which are never read.
+FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stored:
+    path: Path
+    dtype: str
+    shape: Shape
+    # In elements.
+    strides: Shape
+    # In bytes, from the start of the file.
+    offset: int
+
+    @property
+    def span(self) -> int:
+        """Bytes from its first element to the end of its last."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * FLOAT_BYTES[self.dtype]

@@ -1,0 +1,97 @@
+"""Import paths and class names that a release offered, and where they are now.
+
+An old path gives a module that holds the contents of the new one. Our own code uses none of them.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+
+def _each(old: str, new: str, names: str) -> dict[str, str]:
+    return {f"{old}.{name}": f"{new}.{name}" for name in names.split()}
+
+
+# A package takes its modules with it. `module:Name` is one name that has left its module.
+MOVED = {
+    "harness.launch.job": "harness.job",
+    "harness.launch.peers": "harness.pod.peers",
+    "harness.launch.pod": "harness.pod",
+    "harness.launch.pod.job": "harness.pod.command",
+    **_each("harness.launch", "harness.runtime", "channel keeper process_tree stacks"),
+    "harness.preflight.findings": "harness.findings",
+    "harness.preflight.logs": "harness.explain",
+    "harness.preflight.rollcall": "harness.pod.rollcall",
+    "harness.runtime.grid:COPIES": "harness.runtime.grid:REPLICAS",
+    "harness.runtime.launcher": "harness.runtime.fork_server",
+    "harness.runtime.probe": "harness.runtime.known_answers",
+    "harness.serving.engine.shapes": "harness.models.shapes",
+    "harness.serving.front:Front": "harness.serving.front.admission:Front",
+    **_each(
+        "harness.serving",
+        "harness.serving.front",
+        "budget checks completion dispatcher http metrics queues request self_check sequence "
+        "server service text",
+    ),
+    "harness.training.checkpoint": "harness.checkpoint",
+    "harness.training.checkpoint.planning": "harness.launch.resume",
+    **_each("harness.training.checkpoint", "harness.training", "restore save"),
+    "harness.training.compiles": "harness.runtime.compiles",
+    **_each(
+        "recipes.gptj",
+        "harness.models",
+        "architecture attention convert layers loading model plan reference sharding weights",
+    ),
+    "recipes.gptj.plan.checks": "recipes.gptj.checks",
+    "recipes.gptj.runner": "harness.serving.engine.model_runner",
+}
+
+
+def _new_path(path: str) -> str | None:
+    moved = [old for old in MOVED if f"{path}.".startswith(f"{old}.")]
+    old = max(moved, key=len, default=None)
+    return old and MOVED[old] + path.removeprefix(old)
+
+
+def _with_old_names(module: ModuleType) -> ModuleType:
+    def look_up(name: str) -> Any:
+        if new := MOVED.get(f"{module.__name__}:{name}"):
+            return resolve_name(new)
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+    vars(module)["__getattr__"] = look_up
+    return module
+
+
+class _OldPaths:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        if not name.startswith(("harness.", "recipes.")):
+            return None
+        if _new_path(name):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        if not any(old.startswith(f"{name}:") for old in MOVED):
+            return None
+        spec: Any = PathFinder.find_spec(name, path)
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: execute(_with_old_names(module))
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        new = import_module(str(_new_path(module.__name__)))
+        kept = {name: item for name, item in vars(new).items() if not name.startswith("__")}
+        # A submodule is found through its own old path, which may have old names too.
+        own = f"{new.__name__}."
+        vars(module).update({n: item for n, item in kept.items() if own + n not in sys.modules})
+        _with_old_names(module)
+
+
+def keep_old_paths() -> None:
+    sys.meta_path.insert(0, _OldPaths())

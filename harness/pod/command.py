@@ -1,0 +1,58 @@
+"""What every host runs."""
+
+import secrets
+import time
+from dataclasses import dataclass
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from harness.errors import ConfigError
+from harness.pod.config import PodConfig
+
+SHARED_MOUNT = "/shared"
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    # Of `python -m harness`, with `output` among them.
+    arguments: list[str]
+    output: str
+
+    def variables(self, addresses: list[str], index: int | str) -> dict[str, str]:
+        return {
+            "HARNESS_HOSTS": ",".join(addresses),
+            "HARNESS_HOST_INDEX": str(index),
+            "HARNESS_JOB_ID": self.id,
+        }
+
+
+def plan_job(config: PodConfig) -> Job:
+    job_id = config.attach or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    arguments = list(config.args)
+    hydras = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    if given := [word for word in hydras if word.startswith(("output=", "++output="))]:
+        return Job(job_id, arguments, _fixed_output(given[-1]))
+    output = f"{SHARED_MOUNT if config.gke.claim else 'outputs/pod'}/{job_id}"
+    # Hydra wants its overrides side by side, with no flag between them.
+    overrides = [at for at, word in enumerate(hydras) if _is_override(word)]
+    arguments.insert(overrides[-1] + 1 if overrides else len(hydras), f"output={output}")
+    return Job(job_id, arguments, output)
+
+
+def _is_override(word: str) -> bool:
+    return word.startswith("~") or ("=" in word and not word.startswith("-"))
+
+
+def _fixed_output(argument: str) -> str:
+    try:
+        value = OverridesParser.create().parse_override(argument).value()
+    except HydraException:
+        value = None
+    if not isinstance(value, str | int) or value == "" or "${" in str(value):
+        raise ConfigError(
+            f"{argument} must name one folder, the same on every host, so it cannot hold ${{...}}. "
+            "Quote a name with special characters twice: \"output='a (b)'\"."
+        )
+    return str(value)

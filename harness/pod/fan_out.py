@@ -1,0 +1,194 @@
+"""All hosts together: prepare each, run the job, stop the rest after a failure, fetch."""
+
+import math
+import queue
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+
+from harness.console import say
+from harness.errors import HarnessError
+from harness.findings import Finding
+from harness.pod.command import Job
+from harness.pod.config import PodConfig
+from harness.pod.host_rows import gravest_host, host_row, host_table
+from harness.pod.remote import Order, Remote
+from harness.pod.transport import Host
+from harness.pod.upload import plan_upload
+from harness.result import REPORTS, Result
+from harness.signals import interruption
+from harness.units import plural
+
+# After a failure the other hosts usually hear of it and end by themselves, with the same message.
+# A signal would replace that message with its own.
+GRACE_S = 3.0
+_POLL_S = 0.1
+
+
+class FanOut:
+    def __init__(self, config: PodConfig, job: Job, hosts: list[Host], result: Result) -> None:
+        addresses = [host.address for host in hosts]
+        self._remotes = [Remote(config, job, host, addresses) for host in hosts]
+        self._config = config
+        self._job = job
+        self._result = result
+        self._failure: HarnessError | None = None
+        self._signals = 0
+
+    def run(self) -> None:
+        config, remotes = self._config, self._remotes
+        if config.attach:
+            self._on_each(lambda remote: remote.request("find"), remotes)
+        else:
+            self._prepare()
+        _tell(
+            f"Job {self._job.id} is on {plural(len(remotes), 'host')}. Host 0 is shown here, and "
+            f"every host's log is in {config.output}."
+        )
+        try:
+            self._follow()
+        finally:
+            self._record()
+        if config.fetch != "none":
+            self._on_each(Remote.fetch, [remote for remote in remotes if remote.ended])
+            self._lift_reports()
+        if self._failure:
+            raise self._failure
+        _tell(f"Every host passed. Results: {config.output}")
+
+    def _prepare(self) -> None:
+        upload = plan_upload(self._config)
+        keys = {"files": upload.contents(), "has_code": upload.has_code, "install": upload.install}
+        if upload.files:
+            also = " and installing" if upload.install else ""
+            _tell(f"Copying {plural(len(upload.files), 'file')} to each host{also}.")
+        if self._config.tpu:
+            # The first call of gcloud may make and register a key, which many at once would spoil.
+            self._on_each(lambda remote: remote.request("greet"), self._remotes[:1])
+        self._on_each(lambda remote: remote.request("prepare", **keys), self._remotes)
+
+    def _follow(self) -> None:
+        events: queue.SimpleQueue[Future[None] | int] = queue.SimpleQueue()
+        running, stop_at = len(self._remotes), math.inf
+        with _signals_into(events), self._threads() as threads:
+            for remote in self._remotes:
+                threads.submit(remote.follow).add_done_callback(events.put)
+            while running:
+                if time.monotonic() > stop_at and not self._signals:
+                    stop_at = math.inf
+                    self._order("stop", f"Stopping {plural(running, 'other host')}.")
+                try:
+                    event = events.get(timeout=_POLL_S)
+                    if isinstance(event, int):
+                        self._on_signal(event)
+                    else:
+                        running -= 1
+                        event.result()
+                except queue.Empty:
+                    pass
+                except HarnessError as error:
+                    if not self._failure:
+                        self._failure = error
+                        # After a suite's verdict no host waits for another, and each has its own.
+                        if self._judge is None:
+                            stop_at = time.monotonic() + GRACE_S
+
+    def _on_signal(self, number: int) -> None:
+        self._failure = self._failure or interruption(number)
+        self._signals += 1
+        if self._signals == 1:
+            wait = f"{self._config.stop_s:g} s"
+            self._order("stop", f"Stopping all hosts, with {wait} to save. Ctrl-C kills them.")
+        elif self._signals == 2:
+            self._order("kill", "Killing all hosts. Ctrl-C leaves without waiting for that.")
+        else:
+            raise self._failure
+
+    def _order(self, order: Order, news: str) -> None:
+        for remote in self._remotes:
+            remote.order = order
+        _tell(news)
+
+    def _record(self) -> None:
+        """Host 0 writes a job's result, so its figures are the pod's."""
+        result, theirs = self._result, self._remotes[0].result
+        result.metrics = theirs.get("metrics", {})
+        result.environment = theirs.get("environment", {})
+        result.preflight = [Finding(**finding) for finding in theirs.get("preflight", [])]
+        hosts = [host_row(each.host.address, each.code, each.result) for each in self._remotes]
+        result.sections["pod"] = {"job": self._job.id, "hosts": hosts}
+        if self._judge:
+            result.sections["qualify"] = self._judge.result["qualify"]
+            if not self._signals:
+                self._failure = self._judge.failure or self._failure
+        if theirs.get("command") in ("doctor", "qualify"):
+            _tell(host_table(hosts))
+        told = theirs.get("failure")
+        if self._failure and told and self._failure.kind == told["kind"] == "signal":
+            # Host 0 knows what was saved. A new job would get a new folder, and not find it.
+            self._failure.message = (
+                f"{told['message']}\nTo go on in the same folder on the hosts, add "
+                f"output={theirs['config']['output']} after `--`."
+            )
+        adrift = [each.host.label for each in self._remotes if not (each.ended or each.refused)]
+        if self._failure and adrift and "attach=" not in self._failure.message:
+            self._failure.message += (
+                f"\nThe job was not seen to end on {', '.join(adrift[:8])}; "
+                f"attach={self._job.id} follows it again."
+            )
+
+    def _lift_reports(self) -> None:
+        """Those of `qualify` belong at the top of the output folder."""
+        top, judge = self._result.output, self._judge
+        if judge:
+            fetched = f"host-{judge.host.index}"
+            # Only host 0 writes its own at the top.
+            folder = top / fetched / (fetched if judge.host.index else "")
+            for name in REPORTS:
+                with suppress(FileNotFoundError):
+                    shutil.copy(folder / name, top)
+
+    @property
+    def _judge(self) -> Remote | None:
+        index = gravest_host([remote.result for remote in self._remotes])
+        return None if index is None else self._remotes[index]
+
+    def _on_each(self, work: Callable[[Remote], None], remotes: list[Remote]) -> None:
+        with self._threads() as threads:
+            for future in as_completed([threads.submit(work, remote) for remote in remotes]):
+                future.result()
+
+    @contextmanager
+    def _threads(self) -> Iterator[ThreadPoolExecutor]:
+        with ThreadPoolExecutor(len(self._remotes)) as threads:
+            try:
+                yield threads
+            except BaseException:
+                for remote in self._remotes:
+                    remote.abandoned = True
+                raise
+
+
+@contextmanager
+def _signals_into(events: "queue.SimpleQueue[Future[None] | int]") -> Iterator[None]:
+    """SimpleQueue may be used in a handler. A signal that is ignored, as under nohup, stays so."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    before = {
+        number: signal.signal(number, lambda number, _: events.put(number))
+        for number in numbers
+        if signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _tell(news: str) -> None:
+    # After SIGHUP there is no terminal, and the hosts must still be stopped.
+    with suppress(OSError):
+        say(news)

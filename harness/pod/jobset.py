@@ -1,0 +1,154 @@
+"""The same job as a Kubernetes JobSet for one TPU slice on GKE."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.console import say, warn
+from harness.errors import ConfigError, ExitCode
+from harness.pod.command import SHARED_MOUNT, Job
+from harness.pod.config import GkeConfig, PodConfig
+from harness.redact import redact_json
+
+_CONTAINER = "harness"
+# The same job would end the same way again.
+_FINAL_EXITS = (
+    ExitCode.BAD_INPUT,
+    ExitCode.PREFLIGHT,
+    ExitCode.WRONG_RESULT,
+    ExitCode.REGRESSION,
+    ExitCode.UNDECIDED,
+)
+# One node may have the image already, while another pulls several GB.
+_ROLL_CALL_S = 1200
+
+
+def write_jobset(config: PodConfig, job: Job) -> None:
+    manifest = jobset(config, job)
+    _warn_of_placement(config.gke)
+    if config.dry_run:
+        say(yaml.safe_dump(_redacted(manifest), sort_keys=False))
+        return
+    path = Path(str(config.jobset)).expanduser()
+    try:
+        path.write_text(yaml.safe_dump(manifest, sort_keys=False))
+    except OSError as error:
+        raise ConfigError(f"jobset={path} cannot be written: {error.strerror}.") from error
+    if _redacted(manifest) != manifest:
+        warn(f"{path} seems to hold a token or password. Move that to a Kubernetes Secret.")
+    if not config.gke.claim:
+        warn("Without gke.claim, results and checkpoints are lost with the containers.")
+    say(f"Wrote {path}. Start it with: kubectl apply -f {path}")
+    if name := config.gke.name:
+        say(f"A JobSet cannot be changed. If {name} exists, first: kubectl delete jobset {name}")
+
+
+def _warn_of_placement(gke: GkeConfig) -> None:
+    """A pod that no node fits stays pending, and Kubernetes does not say which key is wrong."""
+    if gke.host_chips == 8 and not gke.chips_per_host:
+        warn(
+            f"{gke.topology} is taken as one node of 8 chips. For two nodes of 4, add "
+            "gke.chips_per_host=4."
+        )
+    if gke.accelerator == "tpu7x" and gke.hosts > 1 and not gke.placement_policy:
+        warn("GKE makes a tpu7x slice of several hosts only for pods with gke.placement_policy.")
+
+
+def _redacted(manifest: dict[str, Any]) -> dict[str, Any]:
+    shown = redact_json(manifest)
+    pod = shown["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+    for variable in pod["containers"][0]["env"]:
+        if "value" in variable:
+            name = variable["name"]
+            variable["value"] = redact_json({name: variable["value"]})[name]
+    return shown
+
+
+def jobset(config: PodConfig, job: Job) -> dict[str, Any]:
+    gke = config.gke
+    # GKE mounts a bucket only for a pod that asks for its sidecar. Other volumes do not mind it.
+    annotations = ({"gke-gcsfuse/volumes": "true"} if gke.claim else {}) | gke.annotations
+    codes = [int(code) for code in _FINAL_EXITS]
+    final = {"containerName": _CONTAINER, "operator": "In", "values": codes}
+    # GKE tells the pods of an indexed Job the slice's topology, in TPU_WORKER_HOSTNAMES and more.
+    one_slice = {
+        "completionMode": "Indexed",
+        "parallelism": gke.hosts,
+        "completions": gke.hosts,
+        "backoffLimit": 0,
+        "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": final}]},
+        "template": {"metadata": {"annotations": annotations}, "spec": _pod(config, job)},
+    }
+    # A JobSet's jobs cannot be changed, so another job needs another name.
+    metadata: dict[str, Any] = {"name": gke.name or f"harness-{job.id}"}
+    if gke.hosts > 1:
+        # Such a node pool is one slice, and all hosts must come from the same.
+        metadata["annotations"] = {
+            "alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"
+        }
+    return {
+        "apiVersion": "jobset.x-k8s.io/v1alpha2",
+        "kind": "JobSet",
+        "metadata": metadata,
+        "spec": {
+            "failurePolicy": {
+                "maxRestarts": gke.restarts,
+                "rules": [{"action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}],
+            },
+            "replicatedJobs": [{"name": "slice", "replicas": 1, "template": {"spec": one_slice}}],
+        },
+    }
+
+
+def _pod(config: PodConfig, job: Job) -> dict[str, Any]:
+    gke = config.gke
+    # A container's own /dev/shm holds 64 MB.
+    volumes: list[dict[str, Any]] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
+    mounts = [{"name": "shm", "mountPath": "/dev/shm"}]
+    if gke.claim:
+        volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": gke.claim}})
+        mounts.append({"name": "shared", "mountPath": SHARED_MOUNT})
+    variables = {"PYTHONUNBUFFERED": "1", "HARNESS_ROLL_CALL_S": str(_ROLL_CALL_S), **config.env}
+    labels = {
+        "cloud.google.com/gke-tpu-accelerator": gke.accelerator,
+        "cloud.google.com/gke-tpu-topology": gke.topology,
+    }
+    if gke.placement_policy:
+        labels["cloud.google.com/placement-policy-name"] = gke.placement_policy
+    container = {
+        "name": _CONTAINER,
+        "image": gke.image,
+        "command": [_literal(config.python or "python3"), "-m", "harness"],
+        "args": [_literal(argument) for argument in job.arguments],
+        **({} if config.folder == "." else {"workingDir": config.folder}),
+        "env": [
+            _from_label("JOBSET_UID", "jobset-uid"),
+            _from_label("JOBSET_ATTEMPT", "restart-attempt"),
+            # Pods keep their names when the file is applied again, and through a restart.
+            {"name": "HARNESS_JOB_ID", "value": f"{job.id}-$(JOBSET_UID)-$(JOBSET_ATTEMPT)"},
+            {"name": "HARNESS_OWNER", "value": f"{job.id}-$(JOBSET_UID)"},
+            *({"name": name, "value": _literal(value)} for name, value in variables.items()),
+        ],
+        "resources": {"limits": {"google.com/tpu": gke.host_chips}},
+        "volumeMounts": mounts,
+    }
+    return {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": math.ceil(config.stop_s),
+        **({"serviceAccountName": gke.service_account} if gke.service_account else {}),
+        "nodeSelector": labels | gke.node_selector,
+        "containers": [container],
+        "volumes": volumes,
+    }
+
+
+def _from_label(name: str, label: str) -> dict[str, Any]:
+    path = f"metadata.labels['jobset.sigs.k8s.io/{label}']"
+    return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands $(NAME), and reads $$ as one $."""
+    return text.replace("$", "$$")

@@ -1,0 +1,116 @@
+"""The other hosts of a pod, if any: all go through the same stages and end with one verdict."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from harness.errors import Blame, Fault, HarnessError, error_from
+from harness.placement import Placement
+from harness.signals import Signalled, interruption
+
+if TYPE_CHECKING:
+    from harness.pod.rollcall import PodLinks
+
+# A host may parse data for hours, and the links notice by themselves if it dies.
+_PATIENCE_S = 7 * 24 * 3600.0
+_PATIENCE_AFTER_SIGNAL_S = 5.0
+_LONGEST_MESSAGE = 2000
+_STOP = "stop"
+
+
+class Peers:
+    def __init__(self, placement: Placement, links: "PodLinks | None" = None) -> None:
+        self._placement = placement
+        self._links = links
+        self._stage = 0
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A barrier at the end of the block. An error on one host is raised on all."""
+        fault = None
+        try:
+            yield
+        except HarnessError as error:
+            fault = Fault(error)
+        except Signalled as signalled:
+            fault = Fault(interruption(signalled.number))
+        if verdict := self.settle(fault):
+            raise verdict
+
+    def settle(self, fault: Fault | None) -> HarnessError | None:
+        """End a stage: wait for every host, and return the fault that came first on any."""
+        if not self._links:
+            return fault.error if fault else None
+        stage, self._stage = self._stage, self._stage + 1
+        if fault:
+            self._links.announce(f"fault-{stage}", fault.error.kind)
+        signalled = fault is not None and fault.error.kind == "signal"
+        try:
+            host, fields = self._links.elect(
+                f"stage-{stage}",
+                fault.order if fault else [int(Blame.NONE)],
+                fault and _to_json(fault.error),
+                _PATIENCE_AFTER_SIGNAL_S if signalled else _PATIENCE_S,
+            )
+        except HarnessError as lost:
+            return fault.error if fault and fault.blame == Blame.CAUSE else lost
+        if not isinstance(fields, dict):
+            return None
+        label = self._label(host)
+        error = error_from(fields["kind"], fields["code"], f"On {label}: {fields['message']}")
+        error.host, error.rank = label, fields["rank"]
+        error.phase, error.step = fields["phase"], fields["step"]
+        return error
+
+    def trouble(self) -> str | None:
+        """The kind of fault that another host has met in this stage, if one has."""
+        if not self._links:
+            return None
+        try:
+            self._links.check()
+        except HarnessError as lost:
+            return lost.kind
+        kind = self._links.announced(f"fault-{self._stage}")
+        return str(kind) if kind else None
+
+    def share(self, name: str, value: str) -> str:
+        """Host 0's value, on every host."""
+        return str(self._links.elect(name, [0], value, _PATIENCE_S)[1]) if self._links else value
+
+    def first_problem(self, problem: str | None) -> tuple[str, str] | None:
+        """The first host that has one, and its problem."""
+        host, first = 0, problem
+        if self._links:
+            host, value = self._links.elect(
+                "problem", [float(problem is None)], problem, _PATIENCE_S
+            )
+            first = None if value is None else str(value)
+        return None if first is None else (self._label(host), first)
+
+    def _label(self, host: int) -> str:
+        from harness.pod.rollcall import host_label
+
+        return host_label(self._placement, host) if self._links else "this host"
+
+    def ask_to_stop(self) -> None:
+        if self._links:
+            self._links.announce(_STOP, True)
+
+    @property
+    def asked_to_stop(self) -> bool:
+        return bool(self._links and self._links.announced(_STOP))
+
+
+def _to_json(error: HarnessError) -> dict[str, str | int | None]:
+    message = error.message
+    if len(message) > _LONGEST_MESSAGE:
+        half = _LONGEST_MESSAGE // 2
+        message = f"{message[:half]}\n[cut: the rest is in that host's logs]\n{message[-half:]}"
+    return {
+        "kind": error.kind,
+        "code": int(error.exit_code),
+        "message": message,
+        "rank": error.rank,
+        "phase": error.phase,
+        "step": error.step,
+    }

@@ -1,0 +1,140 @@
+"""The test of the mesh ports: each host stands in for its workers, and its peers dial them."""
+
+import asyncio
+import socket
+import struct
+from collections import Counter, defaultdict
+from typing import cast
+
+from harness.findings import Finding
+from harness.placement import Placement
+from harness.pod.rollcall.link import CONNECT_S, DIAL_ERRORS, describe, listening_socket
+from harness.pod.rollcall.messages import Dialled, Listening
+from harness.pod.rollcall.names import host_label, host_labels, listed
+from harness.units import plural
+
+CHECK = "mesh.peer_ports"
+# Every pair in a pod of up to 8 hosts, and a cost linear in hosts beyond that.
+PEERS = 7
+_SHOWN = 4
+
+
+def peers_of(index: int, count: int) -> list[int]:
+    return [(index + step) % count for step in range(1, min(PEERS + 1, count))]
+
+
+class MeshPorts:
+    def __init__(self, placement: Placement, job: str) -> None:
+        self._placement = placement
+        self._job = job
+        self._servers: list[asyncio.Server] = []
+        self._callers: set[asyncio.Transport] = set()
+
+    async def listen(self) -> Listening:
+        index = self._placement.host_index
+        ports, unusable = [], {}
+        for port in dict.fromkeys(self._placement.mesh_ports):
+            try:
+                sock = listening_socket(self._placement.hosts[index], port)
+            except OSError as error:
+                unusable[port] = describe(error)
+                continue
+            # Reset, do not close: TIME_WAIT would keep a worker from binding the port.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            server = await asyncio.get_running_loop().create_server(
+                lambda: _Greeter(self._greeting(index), self._callers), sock=sock
+            )
+            self._servers.append(server)
+            ports.append(port)
+        return Listening(ports=ports, unusable=unusable)
+
+    async def dial(self, ports: dict[int, list[int]]) -> Dialled:
+        # With mesh.agreement skipped, host 0 may know of hosts that this one does not.
+        known = range(self._placement.host_count)
+        targets = [(host, port) for host in ports if host in known for port in ports[host]]
+        causes = await asyncio.gather(*(self._try(*target) for target in targets))
+        pairs = zip(targets, causes, strict=True)
+        return Dialled(failures=[(*target, cause) for target, cause in pairs if cause])
+
+    def release(self) -> None:
+        for server in self._servers:
+            server.close()
+        for caller in list(self._callers):
+            caller.abort()
+
+    async def _try(self, host: int, port: int) -> str:
+        async def greeted() -> bool:
+            reader, writer = await asyncio.open_connection(self._placement.hosts[host], port)
+            try:
+                return await reader.readexactly(len(expected)) == expected
+            except asyncio.IncompleteReadError:
+                return False
+            finally:
+                writer.close()
+
+        expected = self._greeting(host)
+        try:
+            return "" if await asyncio.wait_for(greeted(), CONNECT_S) else "something else answered"
+        except DIAL_ERRORS as error:
+            return describe(error)
+
+    def _greeting(self, host: int) -> bytes:
+        # Only part of the job's digest: anyone may connect, and the whole admits to the roll call.
+        return f"{self._job[:4]} {host}\n".encode()
+
+
+class _Greeter(asyncio.Protocol):
+    def __init__(self, greeting: bytes, callers: set[asyncio.Transport]) -> None:
+        self._greeting = greeting
+        self._callers = callers
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._callers.add(self._transport)
+        self._transport.write(self._greeting)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._callers.discard(self._transport)
+
+
+def judge_ports(
+    placement: Placement, listening: dict[int, Listening], dialled: dict[int, Dialled]
+) -> tuple[Finding, int | None]:
+    """The finding, and the host at fault."""
+    blame: Counter[int] = Counter()
+    problems = []
+    for host, answer in listening.items():
+        for port, cause in answer.unusable.items():
+            problems.append(f"{host_label(placement, host)} cannot open mesh port {port} ({cause})")
+            blame[host] += len(listening) * PEERS
+    fixes = ["End the program that holds the port; `ss -ltnp` names it."] if problems else []
+
+    blocked: dict[tuple[int, str], list[tuple[int, int]]] = defaultdict(list)
+    for caller, report in dialled.items():
+        for host, port, cause in report.failures:
+            blocked[host, cause].append((caller, port))
+            # A host that reaches nobody is at fault; between just two, suspect the one dialled.
+            blame.update({host: 3, caller: 2})
+    for (host, cause), tries in sorted(blocked.items()):
+        callers, ports = (sorted(set(column)) for column in zip(*tries, strict=True))
+        problems.append(
+            f"Mesh port{'s' * (len(ports) > 1)} {listed([str(port) for port in ports])} of "
+            f"{host_label(placement, host)} cannot be reached from "
+            f"{host_labels(placement, callers)}: {cause}"
+        )
+    offered = sorted({port for answer in listening.values() for port in answer.ports})
+    if blocked:
+        fixes.append(
+            f"Allow TCP ports {offered[0]}-{offered[-1]} between the hosts, in the network's "
+            "firewall rules and in each host's own."
+        )
+    if problems:
+        more = [f"And {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
+        found = ".\n".join(problems[:_SHOWN] + more) + "."
+        why = "Workers would wait for each other on these ports until they time out."
+        return Finding(CHECK, "fail", found, why, " ".join(fixes)), blame.most_common(1)[0][0]
+    if not offered:
+        return Finding(CHECK, "skip", "The workers of this run have no fixed mesh ports."), None
+    total = plural(sum(len(answer.ports) for answer in listening.values()), "mesh port")
+    peers = plural(len(peers_of(0, len(listening))), "other host")
+    return Finding(CHECK, "ok", f"{total} answered, each to {peers}."), None

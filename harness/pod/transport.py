@@ -1,0 +1,123 @@
+"""How a host is reached: the command that runs a program there."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+
+from harness.errors import ConfigError, PreflightError
+from harness.pod.config import PodConfig
+
+# Reads the same whether a transport passes words on as they are or joins them for a shell.
+AGENT = ["python3", "-I", "-"]
+_DESCRIBE_S = 120
+# The flags among `options` that say who asks, and where. `describe` would refuse those of `ssh`.
+_SHARED_FLAGS = (
+    "--access-token-file",
+    "--account",
+    "--billing-project",
+    "--configuration",
+    "--impersonate-service-account",
+    "--project",
+    "--zone",
+)
+
+
+@dataclass(frozen=True)
+class Host:
+    index: int
+    # By which the other hosts reach it.
+    address: str
+    # Runs AGENT there.
+    command: list[str]
+
+    @property
+    def label(self) -> str:
+        return f"host {self.index} ({self.address})"
+
+
+def find_hosts(config: PodConfig) -> list[Host]:
+    addresses = known_addresses(config) or _ask_gcloud(config)
+    return [Host(i, address, command_for(config, i)) for i, address in enumerate(addresses)]
+
+
+def known_addresses(config: PodConfig) -> list[str]:
+    return config.addresses or [host.rpartition("@")[2] for host in config.hosts]
+
+
+def command_for(config: PodConfig, index: int) -> list[str]:
+    if config.tpu:
+        return gcloud_ssh(config, str(index))
+    host = config.hosts[index]
+    if config.prefix:
+        words = (word.replace("{index}", str(index)) for word in config.prefix)
+        return [*(word.replace("{host}", host) for word in words), *AGENT]
+    # ssh takes the first value of an option, so the user's come first.
+    ours = ["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=15"]
+    return ["ssh", *config.options, *ours, host, *AGENT]
+
+
+def gcloud_ssh(config: PodConfig, worker: str) -> list[str]:
+    """One worker at a time: with --worker=all, gcloud waits for the rest after one has failed."""
+    track = ["alpha"] if "--tunnel-through-iap" in config.options else []
+    return [
+        *("gcloud", *track, "compute", "tpus", "tpu-vm", "ssh", str(config.tpu)),
+        *_location(config),
+        *(f"--worker={worker}", "--quiet", f"--command={' '.join(AGENT)}", *config.options),
+    ]
+
+
+def gcloud_describe(config: PodConfig) -> list[str]:
+    return [
+        *("gcloud", "compute", "tpus", "tpu-vm", "describe", str(config.tpu).rpartition("@")[2]),
+        *_location(config),
+        *_shared_options(config.options),
+        "--format=json",
+    ]
+
+
+def cannot_start(command: list[str], error: OSError) -> ConfigError:
+    return ConfigError(f"Cannot run {command[0]}: {error.strerror}. Install it, or put it on PATH.")
+
+
+def _location(config: PodConfig) -> list[str]:
+    flags = {"zone": config.zone, "project": config.project}
+    return [f"--{name}={value}" for name, value in flags.items() if value]
+
+
+def _shared_options(options: list[str]) -> list[str]:
+    shared, words = [], iter(options)
+    for word in words:
+        if word == "--":
+            break
+        if word.partition("=")[0] in _SHARED_FLAGS:
+            shared.append(word if "=" in word else f"{word}={next(words, '')}")
+    return shared
+
+
+def _addresses_in(description: str) -> list[str]:
+    """A host has an endpoint on each network, and gcloud's --worker counts the first of each."""
+    try:
+        node = json.loads(description)
+        networks = len(node.get("networkConfigs", ())) or 1
+        return [endpoint["ipAddress"] for endpoint in node["networkEndpoints"][::networks]]
+    except (ValueError, KeyError):
+        return []
+
+
+def _ask_gcloud(config: PodConfig) -> list[str]:
+    command = gcloud_describe(config)
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_DESCRIBE_S
+        )
+    except OSError as error:
+        raise cannot_start(command, error) from error
+    except subprocess.TimeoutExpired as error:
+        raise PreflightError(f"gcloud did not describe {config.tpu} in {_DESCRIBE_S} s.") from error
+    addresses = _addresses_in(done.stdout)
+    if done.returncode or not addresses:
+        raise PreflightError(
+            f"gcloud lists no hosts for tpu={config.tpu}. Check the name, zone= and project=, and "
+            f"that the TPU is READY.\n{done.stderr}".strip()
+        )
+    return addresses

@@ -1,0 +1,69 @@
+"""The launcher: imports the backend once, and forks a fresh child for each job.
+
+It never initialises the runtime, because a process that has cannot spawn, and holds the chips.
+"""
+
+import faulthandler
+import gc
+import os
+import sys
+import traceback
+from importlib import import_module
+from types import ModuleType
+from typing import NoReturn
+
+from harness.runtime import output
+from harness.runtime.channel import Channel, Message
+from harness.runtime.keeper import keep
+from harness.runtime.process_tree import adopt_orphans, end_own_descendants
+from harness.runtime.reporter import Reporter
+from harness.runtime.stacks import DUMP_SIGNAL
+
+_BACKENDS = {"xla": "harness.runtime.xla.spawn", "eager": "harness.runtime.eager"}
+
+
+def main() -> NoReturn:
+    control_fd, lifeline_fd, backend = sys.argv[1:]
+    keep(int(control_fd), int(lifeline_fd), lambda control: _serve(control, backend))
+
+
+def _serve(control: Channel, backend_name: str) -> NoReturn:
+    adopt_orphans()
+    faulthandler.enable()
+    faulthandler.register(DUMP_SIGNAL)
+    output.install()
+    # Collecting during a large import frees next to nothing, and takes a fifth of its time.
+    gc.disable()
+    try:
+        backend = import_module(_BACKENDS[backend_name])
+    except Exception as error:
+        found = f"the import raised {type(error).__name__}: {error}"
+        control.send("import_failed", found=found, traceback=traceback.format_exc())
+        os._exit(1)
+    # Frozen objects are never touched by the collector, so forks go on sharing their pages.
+    gc.freeze()
+    gc.enable()
+    loaded = [sys.modules[name] for name in ("torch", "torch_xla") if name in sys.modules]
+    found = " and ".join(f"{module.__name__} {module.__version__}" for module in loaded)
+    control.send("ready", pid=os.getpid(), found=f"imported {found}")
+    while (orders := control.receive()) is not None:
+        for order in orders:
+            pid = os.fork()
+            if pid == 0:
+                control.connection.close()
+                _run_job(backend, order)
+            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            end_own_descendants()
+            control.send("job_ended", pid=pid, status=status)
+    os._exit(0)
+
+
+def _run_job(backend: ModuleType, order: Message) -> NoReturn:
+    from harness.runtime.ranks import Ranks, fail  # imports torch, so not at the top
+
+    reporter = Reporter(Channel.connect(order["address"]), None)
+    try:
+        backend.spawn(Ranks(order))
+    except BaseException as error:
+        fail(reporter, error)
+    os._exit(0)

@@ -1,0 +1,37 @@
+"""The parent of the launcher. When the supervisor goes, even by SIGKILL, it ends all the rest.
+
+It is a process of its own because the launcher may be stuck in native code at that moment.
+"""
+
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from harness.runtime.channel import Channel
+from harness.runtime.process_tree import adopt_orphans, end_own_descendants
+
+
+def keep(control_fd: int, lifeline_fd: int, launcher: Callable[[Channel], None]) -> NoReturn:
+    # Pre-emption signals every process at once, and the ranks need time to save.
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    adopt_orphans()
+    control = Channel(socket.socket(fileno=control_fd))
+    control.connection.set_inheritable(False)
+    pid = os.fork()
+    if pid == 0:
+        os.close(lifeline_fd)
+        launcher(control)
+        sys.exit()
+    try:
+        while not select.select([lifeline_fd], [], [], 0.05)[0]:
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                control.send("launcher_ended", status=os.waitstatus_to_exitcode(status))
+                break
+    finally:
+        end_own_descendants()
+        os._exit(0)

@@ -1,0 +1,87 @@
+"""Everything between the protocols and the engine: admission, the queue, and the open requests."""
+
+import asyncio
+from functools import partial
+
+from harness.config.serve import ServeConfig
+from harness.serving.front.completion import Completion
+from harness.serving.front.dispatcher import Dispatcher
+from harness.serving.front.metrics import Metrics
+from harness.serving.front.queues.base import Queue
+from harness.serving.front.queues.embedded import EmbeddedQueue
+from harness.serving.front.request import Model, Request, ServingError, invalid
+from harness.serving.front.text import load_tokenizer
+
+_SHUTTING_DOWN = "The server is shutting down."
+
+
+class Front:
+    """Used from the event loop only."""
+
+    def __init__(self, config: ServeConfig, model: Model) -> None:
+        self.config = config
+        self.model = model
+        self.tokenizer = load_tokenizer(model.folder)
+        self.dispatcher = Dispatcher(model.slots)
+        self.queue = _open_queue(config, model, self.dispatcher)
+        self.draining = False
+        self.open: set[Completion] = set()
+        self.metrics = metrics = Metrics()
+        metrics.ready.set_function(lambda: self.trouble is None)
+        metrics.running.set_function(lambda: min(len(self.dispatcher), model.slots))
+        metrics.waiting.set_function(lambda: max(len(self.dispatcher) - model.slots, 0))
+
+    @property
+    def trouble(self) -> str | None:
+        """Why `/health` says 503."""
+        if self.draining:
+            return _SHUTTING_DOWN
+        return self.queue.trouble if self.dispatcher.ready else "The engine is starting."
+
+    async def encode(self, texts: list[str], special: bool = False) -> list[list[int]]:
+        """On a thread, because a long text would hold up every stream."""
+        if not texts:
+            return []
+        encode = partial(self.tokenizer.encode_batch_fast, add_special_tokens=special)
+        return await asyncio.to_thread(lambda: [encoding.ids for encoding in encode(texts)])
+
+    def check_size(self, sequences: int) -> None:
+        if sequences > self.queue.capacity:
+            raise invalid(
+                f"The request needs {sequences} sequences, and the queue holds "
+                f"{self.queue.capacity}. Split it, or raise serve.max_waiting."
+            )
+
+    async def start(self, request: Request) -> Completion:
+        """Queue a request, to wait if the engine is starting. It ends with the calling task."""
+        if self.draining:
+            raise ServingError(503, _SHUTTING_DOWN)
+        self.check_size(len(request.prompts) * request.samples)
+        request.check(self.model)
+        completion = Completion(request, self.tokenizer, self.queue.cancel)
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: self._close(completion))
+        await self.queue.put(completion.sequences)
+        self.open.add(completion)
+        self.metrics.began(completion)
+        return completion
+
+    def fail_all(self, message: str) -> None:
+        self.draining = True
+        for completion in self.open:
+            completion.end(ServingError(503, message))
+
+    def _close(self, completion: Completion) -> None:
+        completion.end()
+        if completion in self.open:
+            self.open.remove(completion)
+            self.metrics.ended(completion)
+
+
+def _open_queue(config: ServeConfig, model: Model, dispatcher: Dispatcher) -> Queue:
+    if config.queue is None:
+        return EmbeddedQueue(dispatcher, config.max_waiting)
+    from harness.serving.front.queues.shared import SharedQueue
+
+    return SharedQueue(config, model, dispatcher)

@@ -1,0 +1,194 @@
+"""A request in progress: its sequences, and the text that they have made."""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from tokenizers import Tokenizer
+
+from harness.serving.front.request import Request, ServingError
+from harness.serving.front.sequence import Sequence
+from harness.serving.front.text import Decoder, StopFilter
+from harness.serving.wire import Beam, Submit, Token, Update
+
+# Below this, dividing by the temperature overflows, and the choice is greedy in any case.
+_COLDEST = 1e-5
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One more token of a choice. `token` is None only where no token was asked for."""
+
+    choice: "Choice"
+    token: Token | None
+    # What may be shown now. The pieces' texts add up to the choice's.
+    text: str
+    # Where the token's own text begins in the choice's.
+    offset: int
+    # With the last piece: "length", "eos" or "stop", which is a stop string.
+    finish: str | None
+
+
+class Choice:
+    def __init__(
+        self, request: Request, prompt_index: int, index: int, seed: int, tokenizer: Tokenizer
+    ) -> None:
+        self.prompt_index = prompt_index
+        self.prompt = request.prompts[prompt_index]
+        # Its place among all sequences of the request.
+        self.index = index
+        self.seed = seed
+        # If they were asked for: every token of the prompt, the first without a log-probability.
+        self.prompt_tokens: list[Token] = []
+        self.pieces: list[Piece] = []
+        self.text = ""
+        self.finish: str | None = None
+        self._decoded = 0
+        self._decoder = Decoder(tokenizer)
+        self._filter = StopFilter(request.stop, request.keep_stop)
+
+    @property
+    def tokens(self) -> list[Token]:
+        return [piece.token for piece in self.pieces if piece.token]
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(token.logprob or 0 for token in self.tokens) / max(1, len(self.tokens))
+
+    def extend(self, tokens: list[Token], finish: str | None) -> list[Piece]:
+        """`finish` is the engine's, and comes with the last of `tokens`."""
+        known = len(self.pieces)
+        if finish and not tokens:
+            self._add(None, finish)
+        for number, token in enumerate(tokens, 1):
+            if not self.finish:
+                self._add(token, finish if number == len(tokens) else None)
+        return self.pieces[known:]
+
+    def _add(self, token: Token | None, finish: str | None) -> None:
+        decoded = self._decoder.add(token.id) if token and finish != "stop" else ""
+        decoded += self._decoder.flush() if finish else ""
+        text = self._filter.add(decoded, last=finish is not None)
+        self.finish = "stop" if self._filter.stopped else "eos" if finish == "stop" else finish
+        self.pieces.append(Piece(self, token, text, self._decoded, self.finish))
+        self._decoded += len(decoded)
+        self.text += text
+
+
+class Completion:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, cancel: Callable[[Sequence], None]
+    ) -> None:
+        self.request = request
+        self.sequences: list[Sequence] = []
+        # One for each sequence. With beams, `n` for each.
+        self.choices: list[Choice] = []
+        self.error: ServingError | None = None
+        self.started = time.monotonic()
+        self.first_token_at: float | None = None
+        self._cancel = cancel
+        self._pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+        seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
+        # A prompt gets the same samples alone as in a list, and new ones if it is there twice.
+        drawn: Counter[tuple[int, ...]] = Counter()
+        for index, prompt in enumerate(map(tuple, request.prompts)):
+            for _ in range(request.samples):
+                self._add_sequence(index, _variant(seed, drawn[prompt]), tokenizer)
+                drawn[prompt] += 1
+        self._unfinished = len(self.sequences)
+
+    @property
+    def finished(self) -> bool:
+        return self._unfinished == 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.request.prompts))
+
+    @property
+    def new_tokens(self) -> int:
+        return sum(len(choice.tokens) for choice in self.choices)
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        while piece := await self._pieces.get():
+            yield piece
+        if self.error:
+            raise self.error
+
+    async def ranked(self) -> list[list[Choice]]:
+        """Once all have ended: the choices of each prompt, the best first if they compete."""
+        async for _ in self.pieces():
+            pass
+        size = len(self.choices) // len(self.request.prompts)
+        groups = [self.choices[at : at + size] for at in range(0, len(self.choices), size)]
+        for group in groups if self.request.ranked else ():
+            group.sort(key=lambda choice: -choice.mean_logprob)
+        # A search may end with fewer beams than were asked for.
+        return [[choice for choice in group if choice.finish] for group in groups]
+
+    async def best(self) -> list[Choice]:
+        return [choice for group in await self.ranked() for choice in group[: self.request.n]]
+
+    def end(self, error: ServingError | None = None) -> None:
+        """Free every slot, and let whoever reads the pieces come to their end."""
+        if not self.finished:
+            self.error = self.error or error
+        for sequence in self.sequences:
+            if not sequence.done:
+                self._cancel(sequence)
+        self._pieces.put_nowait(None)
+
+    def _add_sequence(self, prompt_index: int, seed: int, tokenizer: Tokenizer) -> None:
+        request, first = self.request, len(self.choices)
+        indices = range(first, first + (request.n if request.beams > 1 else 1))
+        choices = [Choice(request, prompt_index, index, seed, tokenizer) for index in indices]
+        temperature = request.sampling.temperature
+        sampling = {"seed": seed, "temperature": temperature if temperature >= _COLDEST else 0.0}
+        needs_scores = request.ranked or request.prompt_logprobs
+        order = Submit(
+            id=len(self.sequences),
+            prompt=request.prompts[prompt_index],
+            max_new_tokens=request.max_new_tokens,
+            sampling=request.sampling.model_copy(update=sampling),
+            stop_ids=request.stop_ids,
+            logprobs=(request.logprobs or 0) if needs_scores else request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            beams=request.beams,
+            length_penalty=request.length_penalty,
+        )
+        self.choices += choices
+        self.sequences.append(Sequence(order, partial(self._take, order.id, choices)))
+
+    def _take(self, number: int, choices: list[Choice], update: Update) -> None:
+        if update.finish == "error":
+            self.end(ServingError(500, update.error))
+            return
+        if update.prompt is not None:
+            for choice in choices:
+                choice.prompt_tokens = [Token(id=choice.prompt[0]), *update.prompt]
+        if update.tokens or update.finish:
+            self.first_token_at = self.first_token_at or time.monotonic()
+        news: list[Beam | Update] = [*update.beams] or [update]
+        for choice, made in zip(choices, news, strict=False):
+            for piece in choice.extend(made.tokens, made.finish):
+                self._pieces.put_nowait(piece)
+        if choices[0].finish:
+            if not update.finish:  # a stop string, of which the engine knows nothing
+                self._cancel(self.sequences[number])
+            self._unfinished -= 1
+            if self.finished:
+                self.end()
+
+
+def _variant(seed: int, number: int) -> int:
+    """Not `seed + number`, which would share samples between requests with nearby seeds."""
+    if number == 0:
+        return seed
+    return int.from_bytes(
+        hashlib.blake2b(f"{seed} {number}".encode(), digest_size=7).digest(), "big"
+    )

@@ -1,0 +1,1 @@
+"""The HTTP protocols. Each is a thin adapter on `harness.serving.front.request.Request`."""

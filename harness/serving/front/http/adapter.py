@@ -1,0 +1,82 @@
+"""What the protocols share: strict bodies, the shape of an error, and event streams."""
+
+import json
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+from fastapi import APIRouter
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from harness.serving.front.admission import Front
+from harness.serving.front.request import ServingError
+
+Json = dict[str, Any]
+
+_LARGEST = 2**31
+Natural = Annotated[int, Field(ge=0, le=_LARGEST)]
+Positive = Annotated[int, Field(ge=1, le=_LARGEST)]
+AboveZero = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+
+MOST_CHOICES = 128
+MOST_CANDIDATES = 20
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    routes: Callable[[Front], APIRouter]
+    # The status and the body that this protocol has for an error.
+    error: Callable[[ServingError], tuple[int, Json]]
+
+
+class Body(BaseModel):
+    """Null means the default. A key that is not a field is refused, by name."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    # Options that are not implemented, each with the value that asks for nothing.
+    unimplemented: ClassVar[Json] = {}
+    # Keys whose null differs from leaving them out.
+    nullable: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_asks_for_nothing(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value
+            for key, value in given.items()
+            if key in cls.nullable or value not in (None, cls.unimplemented.get(key))
+        }
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def event(data: Json | str, kind: str | None = None) -> str:
+    # ASCII only, since some clients also break lines at U+2028 and U+0085.
+    line = f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
+    return f"event: {kind}\n{line}" if kind else line
+
+
+def event_stream(
+    events: AsyncIterator[str], failure: Callable[[ServingError], str]
+) -> StreamingResponse:
+    """The status has gone out by the time that anything fails, so a failure is the last event."""
+
+    async def guarded() -> AsyncIterator[str]:
+        try:
+            async for text in events:
+                yield text
+        except ServingError as error:
+            yield failure(error)
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(guarded(), media_type="text/event-stream", headers=headers)

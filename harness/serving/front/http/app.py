@@ -1,0 +1,78 @@
+"""The application: every protocol's routes, the page and the metrics, behind the gate."""
+
+from importlib.resources import files
+from typing import NoReturn
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from fastapi.routing import APIRoute
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from harness import __version__
+from harness.serving.front.admission import Front
+from harness.serving.front.http import fauxpilot, jaxseq, openai, tgi
+from harness.serving.front.http.adapter import Protocol
+from harness.serving.front.http.gate import Gate
+from harness.serving.front.request import ServingError, invalid
+
+_OWN_ORIGIN_ONLY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "connect-src 'self'; img-src data:"
+)
+_MOST_SHOWN = 60
+
+
+def create_app(front: Front) -> FastAPI:
+    app = FastAPI(title="xla-harness", version=__version__, redoc_url=None)
+    own = Protocol("server", _routes, openai.PROTOCOL.error)
+    owners: dict[str, Protocol] = {}
+    for protocol in (own, openai.PROTOCOL, tgi.PROTOCOL, fauxpilot.PROTOCOL, jaxseq.PROTOCOL):
+        router = protocol.routes(front)
+        owners |= {route.path: protocol for route in router.routes if isinstance(route, APIRoute)}
+        app.include_router(router, tags=[protocol.name])
+    app.exception_handler(RequestValidationError)(_refuse_body)
+    app.exception_handler(HTTPException)(_refuse_route)
+    app.add_middleware(Gate, front=front, protocols=owners, default=own)
+    return app
+
+
+def _routes(front: Front) -> APIRouter:
+    router = APIRouter()
+    html = files("harness.serving.front.http").joinpath("page.html").read_text("utf-8")
+
+    @router.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return HTMLResponse(html, headers={"Content-Security-Policy": _OWN_ORIGIN_ONLY})
+
+    @router.get("/live")
+    async def live() -> Response:
+        """200 for as long as the server runs, also while its engine restarts."""
+        return Response()
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(front.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+async def _refuse_body(request: Request, error: RequestValidationError) -> NoReturn:
+    problem = error.errors()[0]
+    name = _short(".".join(map(str, problem["loc"][1:])))
+    if problem["type"] == "extra_forbidden":
+        raise invalid(f"{name} is not supported by this server. Leave it out.", name)
+    if problem["type"] == "missing":
+        raise invalid(f"{name} is required.", name)
+    rule = problem["msg"].removeprefix("Value error, ")
+    raise invalid(f"{name} is {_short(repr(problem['input']))}. {rule}.", name)
+
+
+async def _refuse_route(request: Request, error: HTTPException) -> NoReturn:
+    asked = f"{request.method} {_short(request.scope['path'])}"
+    raise ServingError(error.status_code, f"{asked}: {error.detail}. /docs lists the routes.")
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _MOST_SHOWN else f"{text[:_MOST_SHOWN]}..."

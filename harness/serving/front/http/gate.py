@@ -1,0 +1,121 @@
+"""What every request passes first: the key, the size limit, and the choice of protocol."""
+
+import asyncio
+import codecs
+import secrets
+from typing import Any
+
+from fastapi.responses import JSONResponse
+from pydantic_core import from_json
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from harness.serving.front.admission import Front
+from harness.serving.front.http.adapter import Protocol
+from harness.serving.front.request import ServingError, invalid
+
+# Probes and browsers send no key, and these tell nothing about the model.
+_PUBLIC = ("/", "/health", "/live", "/ping", "/docs", "/openapi.json")
+# Two protocols each claim these paths. A body with this key goes to the second one's own path.
+_SHARED_PATHS = {
+    "/generate": ("in_strs", "/jaxseq/generate"),
+    "/tokenize": ("prompt", "/v1/tokenize"),
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
+
+
+class Gate:
+    def __init__(
+        self, app: ASGIApp, front: Front, protocols: dict[str, Protocol], default: Protocol
+    ) -> None:
+        """`protocols` has the owner of each path."""
+        self._app = app
+        self._config = front.config
+        self._responses = front.metrics.responses
+        self._protocols = protocols
+        self._default = default
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counted(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._responses.labels(self._protocol(scope).name, message["status"]).inc()
+            await send(message)
+
+        try:
+            self._check_key(scope)
+            body = await self._read(scope, receive)
+            if body is None:
+                return
+            if scope["method"] == "POST":
+                _route(scope, _parse(body))
+            await self._answer(scope, body, receive, counted)
+        except ServingError as error:
+            status, content = self._protocol(scope).error(error)
+            await JSONResponse(content, status, _HEADERS.get(status))(scope, receive, counted)
+
+    def _protocol(self, scope: Scope) -> Protocol:
+        return self._protocols.get(scope["path"], self._default)
+
+    def _check_key(self, scope: Scope) -> None:
+        key = self._config.api_key
+        if key is None or (scope["method"] == "GET" and scope["path"] in _PUBLIC):
+            return
+        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        matches = secrets.compare_digest(given.strip().encode(), key.get_secret_value().encode())
+        if scheme.lower() != "bearer" or not matches:
+            raise ServingError(401, "This server needs its key: `Authorization: Bearer KEY`.")
+
+    async def _read(self, scope: Scope, receive: Receive) -> bytes | None:
+        """None if the client has left."""
+        limit, body = self._config.max_body_bytes, bytearray()
+        size = int(Headers(scope=scope).get("content-length", 0))
+        while size <= limit:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                return None
+            body += message.get("body", b"")
+            size = len(body)
+            if size <= limit and not message.get("more_body"):
+                return bytes(body)
+        raise ServingError(
+            413,
+            f"The body has at least {size} bytes, and the limit is serve.max_body_bytes={limit}.",
+        )
+
+    async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        """In a task that ends when the client leaves, which frees its slots."""
+        unread: asyncio.Queue[Message] = asyncio.Queue()
+        unread.put_nowait({"type": "http.request", "body": body})
+        answering = asyncio.ensure_future(self._app(scope, unread.get, send))
+        leaving = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            answering.cancel()
+            leaving.cancel()
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    """Stricter than FastAPI's own parser, which lets NaN and half a surrogate pair through."""
+    try:
+        parsed = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise invalid(f"The body is not valid JSON: {error}.") from error
+    if not isinstance(parsed, dict):
+        raise invalid("The body must be a JSON object.")
+    return parsed
+
+
+def _route(scope: Scope, body: dict[str, Any]) -> None:
+    # `curl -d` calls any body a form.
+    MutableHeaders(scope=scope)["content-type"] = "application/json"
+    if shared := _SHARED_PATHS.get(scope["path"]):
+        key, path = shared
+        if key in body:
+            scope["path"] = path

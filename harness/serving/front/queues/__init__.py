@@ -1,0 +1,1 @@
+"""Where sequences wait for an engine: in this server, or in Redis."""

@@ -1,0 +1,82 @@
+"""The server as its own client: greedy replies over HTTP, checked against eager PyTorch."""
+
+import json
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+from harness.errors import WrongResultError
+from harness.serving.front.sequence import Sequence
+from harness.serving.front.server import Server
+from harness.serving.wire import Reference, Update
+
+_TEXT = "A harness checks the set-up first, then watches the workers, and leaves a result. " * 16
+# In tokens: within a prefill chunk, just past one, and over several pages of the cache.
+_PROMPT_LENGTHS = (1, 5, 16, 17, 33, 50, 70, 100)
+_NEW_TOKENS = 16
+_BATCHED_ROUNDS = 4
+
+
+def start_self_check(server: Server) -> Future[list[list[int]]]:
+    """The tokens that each prompt got."""
+    verdict: Future[list[list[int]]] = Future()
+
+    def run() -> None:
+        try:
+            verdict.set_result(_check(server))
+        except Exception as error:
+            verdict.set_exception(error)
+
+    # A daemon, because no reference ever comes if the engine is given up.
+    threading.Thread(target=run, name="self-check", daemon=True).start()
+    return verdict
+
+
+def _check(server: Server) -> list[list[int]]:
+    model = server.front.model
+    count = min(_NEW_TOKENS, model.context // 2)
+    lengths = [length for length in _PROMPT_LENGTHS if length + count <= model.context]
+    ask = partial(_ask, server, count)
+    rounds = [("alone", list(map(ask, lengths)))]
+    with ThreadPoolExecutor(len(lengths)) as clients:
+        rounds += [("in a batch", list(clients.map(ask, lengths))) for _ in range(_BATCHED_ROUNDS)]
+    text = server.front.tokenizer.encode(_TEXT, add_special_tokens=False).ids
+    expected = [_reference(server, text[-length:], count) for length in lengths]
+    for how, replies in rounds:
+        for length, got, wanted in zip(lengths, replies, expected, strict=True):
+            if got != wanted:
+                raise WrongResultError(
+                    f"After a prompt of {length} tokens, {how}, the server gave {got} and eager "
+                    f"PyTorch {wanted}. They must agree with recipe.dtype=fp32 and "
+                    "runtime.precision=highest.",
+                    phase="serve",
+                )
+    return rounds[0][1]
+
+
+def _ask(server: Server, count: int, length: int) -> list[int]:
+    """Through TGI's route, which is the one that tells the ids."""
+    parameters = {"truncate": length, "max_new_tokens": count, "details": True}
+    key = server.front.config.api_key
+    headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
+    connection = HTTPConnection(urlsplit(server.url).netloc)
+    try:
+        body = json.dumps({"inputs": _TEXT, "parameters": parameters})
+        connection.request("POST", "/generate", body, headers)
+        reply = json.load(connection.getresponse())
+    finally:
+        connection.close()
+    if "error" in reply:
+        raise WrongResultError(f"The self-check's request failed: {reply['error']}", phase="serve")
+    return [token["id"] for token in reply["details"]["tokens"]]
+
+
+def _reference(server: Server, prompt: list[int], count: int) -> list[int]:
+    answer: Future[Update] = Future()
+    sequence = Sequence(Reference(id=0, prompt=prompt, max_new_tokens=count), answer.set_result)
+    server.call(server.front.dispatcher.add, sequence)
+    tokens = [token.id for token in answer.result().tokens]
+    ends = [at + 1 for at, token in enumerate(tokens) if token in server.front.model.eos_ids]
+    return tokens[: min(ends, default=count)]

@@ -1,0 +1,90 @@
+"""The HTTP server, on a thread of its own, so that the main one is free to watch the engine."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import uvicorn
+
+from harness.preflight.facts.network import Endpoint
+from harness.serving.front.admission import Front
+from harness.serving.front.http.app import create_app
+
+# For the last replies to reach clients that are still reading.
+_FAREWELL_S = 3
+# Above that of common clients and load balancers, so that they close an idle connection first.
+_KEEP_ALIVE_S = 75
+
+
+class Server:
+    """Answers from the start of the `with` block. At its end, open requests get an error."""
+
+    def __init__(self, front: Front, listener: socket.socket) -> None:
+        self.front = front
+        self.endpoint = Endpoint(*listener.getsockname()[:2])
+        self.farewell = "The server stopped before the reply was complete."
+        self._listener = listener
+        self._loop = asyncio.new_event_loop()
+        self._bug: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="http", daemon=True)
+        self._uvicorn = uvicorn.Server(
+            uvicorn.Config(
+                create_app(front),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                log_level="error",
+                access_log=False,
+                timeout_keep_alive=_KEEP_ALIVE_S,
+                timeout_graceful_shutdown=_FAREWELL_S,
+            )
+        )
+
+    @property
+    def url(self) -> str:
+        """Where this host reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.endpoint.host, self.endpoint.host)
+        return f"http://{Endpoint(host, self.endpoint.port)}"
+
+    def __enter__(self) -> "Server":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.call(self.front.fail_all, self.farewell)
+        self._uvicorn.should_exit = True
+        self._thread.join()
+        self._loop.close()
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Have the event loop call it, in the order of these calls."""
+
+        def guarded() -> None:
+            try:
+                function(*arguments)
+            except Exception as error:
+                self._bug = self._bug or error
+
+        self._loop.call_soon_threadsafe(guarded)
+
+    def check(self) -> None:
+        """Raise a bug of the HTTP thread here, since it would otherwise leave requests hanging."""
+        if self._bug:
+            raise self._bug
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._serve())
+        except BaseException as error:
+            self._bug = self._bug or error
+
+    async def _serve(self) -> None:
+        queue = asyncio.create_task(self.front.queue.run())
+        queue.add_done_callback(lambda task: None if task.cancelled() else self.call(task.result))
+        await self._uvicorn.serve([self._listener])
+        queue.cancel()
+        with suppress(asyncio.CancelledError):
+            await queue

@@ -1,1 +1,0 @@
-"""The HTTP protocols. Each is a thin adapter on `harness.serving.request.Request`."""

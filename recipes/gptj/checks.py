@@ -1,0 +1,198 @@
+"""The server's preflight: the model's files, its split over the devices, and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from harness.config.job import JobConfig, Needs
+from harness.errors import InputError
+from harness.findings import Finding, Status
+from harness.models.architecture import FAMILY_NAMES, Architecture
+from harness.models.plan.changes import as_arguments, smallest_change
+from harness.models.plan.files import check_files
+from harness.models.plan.memory import Plan, Settings, plan_memory
+from harness.models.plan.slices import place_on
+from harness.models.weights.config import read_architecture
+from harness.models.weights.source import TOKENIZER, Source, find_model
+from harness.models.weights.tiny import TINY
+from harness.placement import Placement
+from harness.preflight.facts.resources import read_memory
+from harness.units import format_bytes, plural
+
+if TYPE_CHECKING:
+    from recipes.gptj.spec import GptjSpec
+
+_PACKAGES = ("numpy", "safetensors", "tokenizers")
+# Where `resources.device_memory` starts to warn.
+_USABLE_SHARE = 0.9
+
+
+def survey_needs(spec: GptjSpec, config: JobConfig, placement: Placement) -> Needs:
+    """The findings report what keeps this from being known. Another slice needs nothing here."""
+    try:
+        survey = _survey(spec, config, placement)
+        if spec.plan_for or survey.split().status == "fail":
+            return Needs(packages=_PACKAGES)
+        return survey.needs()
+    except InputError:
+        return Needs(packages=_PACKAGES)
+
+
+def survey_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> Iterator[Finding]:
+    if placement.host_count > 1 and not spec.plan_for:
+        yield Finding(
+            "recipe.hosts",
+            "fail",
+            f"this is a pod of {placement.host_count} hosts",
+            "One server cannot span the hosts of a pod.",
+            "Use a slice of one host, such as v4-8 or v5e-8. Several of those can share a "
+            "serve.queue=redis://...",
+        )
+    try:
+        survey = _survey(spec, config, placement)
+    except InputError as error:
+        fix = "Set recipe.model to the folder or hub name of a GPT-J, CodeGen or GPT-NeoX model"
+        yield Finding("recipe.model", "fail", error.message, "There is nothing to serve.", fix)
+        return
+    yield survey.description()
+    yield survey.files()
+    yield (split := survey.split())
+    if split.status == "ok":
+        yield survey.memory()
+
+
+def _survey(spec: GptjSpec, config: JobConfig, placement: Placement) -> _Survey:
+    source = find_model(spec.model, spec.revision) if spec.model else None
+    model = read_architecture(source.folder) if source else TINY
+    return _Survey(
+        spec, config, place_on(spec.plan_for) if spec.plan_for else placement, source, model
+    )
+
+
+@dataclass(frozen=True)
+class _Survey:
+    spec: GptjSpec
+    config: JobConfig
+    placement: Placement
+    # None for the tiny model, which is written later.
+    source: Source | None
+    model: Architecture
+
+    @cached_property
+    def settings(self) -> Settings:
+        return self.spec.settings(self.model, self.placement)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return plan_memory(self.model, self.settings)
+
+    def description(self) -> Finding:
+        model, context = self.model, self.spec.context
+        if context and context > model.context:
+            return Finding(
+                "recipe.model",
+                "fail",
+                f"recipe.context={context}, and the model has {model.context} positions",
+                "It was not trained on later ones.",
+                f"Use recipe.context={model.context} or less",
+            )
+        return Finding(
+            "recipe.model",
+            "ok",
+            f"{FAMILY_NAMES[model.family]} of {model.parameters:,} parameters: "
+            f"{plural(model.layers, 'layer')}, width {model.width}, {plural(model.heads, 'head')}",
+        )
+
+    def files(self) -> Finding:
+        if self.source is None:
+            return Finding("recipe.files", "ok", "the weights are made from the seed")
+        try:
+            return check_files(self.source, self.model)
+        except InputError as error:
+            # A plan needs only config.json.
+            status: Status = "warn" if self.spec.plan_for else "fail"
+            fix = f"Copy or download the files again. They are config.json, {TOKENIZER} and weights"
+            return Finding("recipe.files", status, error.message, "The model would not load.", fix)
+
+    def split(self) -> Finding:
+        model, devices = self.model, self.placement.devices
+        if self.config.runtime.backend == "eager" and devices > 1 and not self.spec.plan_for:
+            found = f"runtime.backend=eager on {devices} devices"
+            fix = "Use runtime.devices=1, or runtime.backend=xla"
+            return Finding("recipe.split", "fail", found, "Only XLA shards the model.", fix)
+        splits = model.splits(devices)
+        split = self.settings.tensor_parallel
+        if split in splits:
+            copies = "1 copy" if split == devices else f"{devices // split} copies, each"
+            return Finding("recipe.split", "ok", f"{copies} on {plural(split, 'device')}")
+        sizes = {"device": devices, "head": model.heads, "MLP unit": model.mlp_width}
+        uneven = " or ".join(plural(size, noun) for noun, size in sizes.items() if size % split)
+        return Finding(
+            "recipe.split",
+            "fail",
+            f"recipe.tensor_parallel={split} does not divide {uneven}",
+            f"Each copy of the model takes that many of the {plural(devices, 'device')}, and "
+            f"gives each an equal share of its {plural(model.heads, 'head')}.",
+            f"Use recipe.tensor_parallel={' or '.join(map(str, splits))}",
+        )
+
+    def memory(self) -> Finding:
+        """For this host, the `resources.` checks judge the plan."""
+        plan, placement = self.plan, self.placement
+        kind = f"{placement.chip or placement.device.upper()} device"
+        of = f" of {format_bytes(placement.device_memory)}" if placement.device_memory else ""
+        found = (
+            f"{plural(placement.devices, kind)}, {self.settings.dtype}"
+            f"\neach device: {format_bytes(plan.device)}{of} = {self._on_device()}"
+            f"\nhost: {format_bytes(plan.host(on_cpu=placement.device == 'cpu'))}"
+        )
+        found += ", the devices included" if placement.device == "cpu" else ""
+        if plan.host_weights:
+            found += f", with {format_bytes(plan.host_weights)} of offloaded layers"
+        if plan.disk:
+            found += f"\ndisk: {format_bytes(plan.disk)} of offloaded layers"
+        if self.spec.plan_for and not self._fits(plan):
+            why = f"That does not fit {self.spec.plan_for}, with a tenth left for the runtime."
+            return Finding("recipe.plan", "fail", found, why, self._remedy())
+        return Finding("recipe.plan", "ok", found)
+
+    def needs(self) -> Needs:
+        plan = self.plan
+        disk = {self.spec.offload_path: plan.disk} if plan.disk else {}
+        if self.source and (download := sum(self.source.to_download().values())):
+            disk[self.source.folder] = download
+        return Needs(
+            device_bytes=plan.device,
+            process_bytes=plan.beside_devices(on_cpu=self.placement.device == "cpu"),
+            disk_bytes=disk,
+            packages=_PACKAGES,
+            summary=f"on each device, {self._on_device()}",
+            smaller=self._remedy(),
+        )
+
+    def _on_device(self) -> str:
+        parts = {"weights": self.plan.weights, "cache": self.plan.cache}
+        parts["headroom"] = self.plan.headroom
+        return " + ".join(f"{format_bytes(size)} {name}" for name, size in parts.items())
+
+    def _remedy(self) -> str:
+        change = smallest_change(self.model, self.settings, self._fits)
+        if change is None:
+            return "No setting makes it fit: choose a smaller recipe.model"
+        return f"It fits with {as_arguments(change)}" if change else ""
+
+    def _fits(self, plan: Plan) -> bool:
+        device, host = self.placement.device_memory, self._host_memory
+        return (not device or plan.device <= device * _USABLE_SHARE) and (
+            host is None or plan.host(on_cpu=self.placement.device == "cpu") <= host
+        )
+
+    @cached_property
+    def _host_memory(self) -> int | None:
+        """Not known for a named slice, whose VMs come in several sizes."""
+        memory = read_memory(Path(self.config.preflight.sysroot or "/").expanduser())
+        return memory.available if memory and not self.spec.plan_for else None

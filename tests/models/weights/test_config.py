@@ -1,0 +1,82 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.errors import InputError
+from harness.models.weights.config import read_architecture
+from tests.language_models import FAMILIES
+
+
+def describe(folder, **keys):
+    (folder / "config.json").write_text(json.dumps(keys))
+    return read_architecture(folder)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_keys_left_out_have_transformers_defaults(tmp_path, family):
+    from transformers import AutoConfig
+
+    bare = describe(tmp_path, model_type=family)
+    assert bare == describe(tmp_path, **AutoConfig.for_model(family).to_dict())
+
+
+def test_gptj_has_its_published_size(tmp_path):
+    assert describe(tmp_path, model_type="gptj").parameters == 6_050_882_784
+
+
+def test_both_spellings_of_neoxs_rotary_keys_are_read(tmp_path):
+    old = describe(tmp_path, model_type="gpt_neox", rotary_pct=0.5, rotary_emb_base=500)
+    rope = {"rope_type": "default", "partial_rotary_factor": 0.5, "rope_theta": 500}
+    assert old == describe(tmp_path, model_type="gpt_neox", rope_parameters=rope)
+    assert (old.rotary_size, old.rotary_base) == (48, 500)
+
+
+def test_special_ids_outside_the_vocabulary_are_dropped(tmp_path):
+    model = describe(tmp_path, model_type="gptj", vocab_size=100, eos_token_id=[3, 100])
+    assert (model.bos_id, model.eos_ids) == (None, (3,))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_the_same(tmp_path, encoding):
+    plain = describe(tmp_path, model_type="gptj", n_layer=3)
+    (tmp_path / "config.json").write_text('{"model_type": "gptj",\r\n"n_layer": 3}', encoding)
+    assert read_architecture(tmp_path) == plain
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model_type": "llama"}, "model_type is 'llama', and only gptj, codegen and gpt_neox"),
+        ({"model_type": None}, "model_type is missing"),
+        # Its fused matrix has 8 blocks, not 4, and would load without complaint.
+        ({"model_type": "codegen", "auto_map": {"AutoModel": "own.Model"}}, "CodeGen2"),
+        ({"model_type": "codegen", "n_head": 2}, "multiple of 4 heads, not 2"),
+        ({"model_type": "gpt_neox", "rope_scaling": {"type": "linear"}}, "'linear'"),
+        ({"activation_function": "mish"}, "activation 'mish'"),
+        ({"quantization_config": {"bits": 4}}, "recipe.quantize=int8"),
+        ({"n_head": 7}, "4096 does not divide into 7 heads"),
+        ({"rotary_dim": 512}, "rotary size is 512.* 256"),
+        ({"n_layer": "many"}, "n_layer is 'many'"),
+        ({"n_layer": 10**9}, "n_layer is 1000000000.* 4096"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_name(tmp_path, keys, message):
+    with pytest.raises(InputError, match=message):
+        describe(tmp_path, **{"model_type": "gptj"} | keys)
+
+
+KEYS = ["n_embd", "n_head", "rotary_dim", "rotary_pct", "hidden_size", "num_attention_heads"]
+KEYS += ["rope_parameters", "eos_token_id", "hidden_act", "model_type"]
+VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.just([{}])
+
+
+@given(st.sampled_from(FAMILIES), st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2))
+def test_any_value_gives_a_model_or_a_message(tmp_path_factory, family, keys):
+    try:
+        model = describe(tmp_path_factory.getbasetemp(), **{"model_type": family} | keys)
+    except InputError as error:
+        assert "config.json" in error.message
+    else:
+        assert model.heads * model.head_size == model.width

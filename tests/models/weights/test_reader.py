@@ -1,0 +1,191 @@
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from harness.errors import InputError
+from harness.models.loading import Loader
+from harness.models.reference import plain_logits
+from harness.models.weights.reader import Weights
+from harness.models.weights.tiny import TINY, write_tiny
+from tests.language_models import FAMILIES, pythia_folder, save_model, write_model
+
+TOKENS = [5, 17, 200, 3, 3, 99, 41, 250, 8]
+MLP = "transformer.h.1.mlp.fc_in.weight"
+
+
+def assert_same_logits(folder, oracle):
+    ours = plain_logits(Loader(Weights(folder), torch.float32), TOKENS)
+    theirs = oracle(torch.tensor([TOKENS])).logits[0]
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {family: (root / family, write_model(root / family, family)) for family in FAMILIES}
+
+
+@pytest.fixture
+def folder(written, tmp_path):
+    return Path(shutil.copytree(written["gptj"][0], tmp_path / "model"))
+
+
+def rewrite(folder, change):
+    state = load_file(folder / "model.safetensors") | change
+    kept = {name: tensor.clone() for name, tensor in state.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors")
+
+
+def as_bin(folder):
+    state = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    return state, folder / "pytorch_model.bin"
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("form", ["safetensors", "bin", "old_bin"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_and_format_gives_transformers_logits(written, tmp_path, family, form, shards):
+    _, oracle = written[family]
+    save_model(oracle, tmp_path, form=form, shards=shards)
+    assert_same_logits(tmp_path, oracle)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gptj", {"activation_function": "relu", "n_inner": 96, "layer_norm_epsilon": 0.1}),
+        ("gptj", {"activation_function": "gelu", "rotary_dim": 8, "tie_word_embeddings": True}),
+        ("codegen", {"activation_function": "silu", "n_head": 4}),
+        ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast"}),
+        ("gpt_neox", {"attention_bias": False, "rotary_pct": 1.0, "rotary_emb_base": 50}),
+        ("gpt_neox", {"tie_word_embeddings": True}),
+    ],
+)
+def test_the_config_is_honoured(tmp_path, family, keys):
+    assert_same_logits(tmp_path, write_model(tmp_path, family, **keys))
+
+
+def test_the_trained_pythia_gives_transformers_logits():
+    from transformers import AutoModelForCausalLM
+
+    oracle = AutoModelForCausalLM.from_pretrained(pythia_folder(), dtype=torch.float32)
+    ours = plain_logits(Loader(Weights(pythia_folder()), torch.float32), TOKENS)
+    # Its logits are over 1,000.
+    torch.testing.assert_close(ours, oracle(torch.tensor([TOKENS])).logits[0], atol=0.05, rtol=0)
+
+
+def test_the_tiny_model_is_seeded_and_a_real_gptj(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        write_tiny(tmp_path / name, seed)
+    a, b, c = ((tmp_path / name / "model.safetensors").read_bytes() for name in "abc")
+    assert a == b != c
+    assert Weights(tmp_path / "a").architecture == TINY
+    assert_same_logits(tmp_path / "a", AutoModelForCausalLM.from_pretrained(tmp_path / "a"))
+
+
+@given(st.sampled_from(FAMILIES), st.data())
+def test_a_slice_is_that_part_of_the_whole(written, family, data):
+    weights = Weights(written[family][0])
+    name = data.draw(st.sampled_from(sorted(weights.shapes)))
+    axis = data.draw(st.integers(0, len(weights.shapes[name]) - 1))
+    size = weights.shapes[name][axis]
+    start, length = data.draw(st.integers(0, size - 1)), data.draw(st.integers(1, size))
+    whole = weights.read(name)
+    part = weights.read(name, torch.bfloat16, axis=axis, start=start, stop=start + length)
+    assert whole.shape == weights.shapes[name]
+    assert part.is_contiguous()
+    assert torch.equal(part, whole.narrow(axis, start, min(length, size - start)).bfloat16())
+
+
+def test_only_the_tensor_in_use_is_mapped(folder):
+    """Reading a single file whole is how a 13B model runs its host out of memory."""
+
+    def mapped_bytes():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        ranges = [line.split()[0].split("-") for line in lines if str(folder) in line]
+        return sum(int(end, 16) - int(start, 16) for start, end in ranges)
+
+    weights = Weights(folder)
+    copies = [weights.read(name) for name in weights.shapes]
+    assert copies
+    assert mapped_bytes() == 0
+    view = weights.view("layers.0.up.weight")
+    assert view.nbytes <= mapped_bytes() <= view.nbytes + 2 * os.sysconf("SC_PAGESIZE")
+
+
+def test_a_bin_may_hold_views_parameters_and_old_masks(folder, written):
+    state, path = as_bin(folder)
+    state[MLP] = state[MLP].t().contiguous().t()
+    state["lm_head.bias"] = torch.cat([torch.ones(7), state["lm_head.bias"]])[7:]
+    state["lm_head.weight"] = torch.nn.Parameter(state["lm_head.weight"].double())
+    state["transformer.h.0.attn.bias"] = torch.ones(1, 1, 8, 8, dtype=torch.bool)
+    state["transformer.h.0.attn.masked_bias"] = torch.tensor(-1e9)
+    torch.save(state, path)
+    assert_same_logits(folder, written["gptj"][1])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        # Left at zero or at random, these make a server that answers "!!!!".
+        ({"lm_head.bias": None}, r"lacks 1 tensor .*: lm_head\.bias"),
+        ({MLP: torch.zeros(64, 256)}, rf"{MLP} in .* \[64, 256\], .* implies \[256, 64\]"),
+        ({MLP: torch.zeros(256, 64, dtype=torch.int8)}, rf"{MLP} in .* is I8"),
+        ({"transformer.h.2.ln_1.bias": torch.zeros(64)}, r"does not: transformer\.h\.2\.ln_1"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_by_name(folder, change, message):
+    rewrite(folder, change)
+    with pytest.raises(InputError, match=message):
+        Weights(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.999])
+@pytest.mark.parametrize("form", ["safetensors", "bin", "old_bin"])
+def test_a_file_that_is_cut_short_is_refused(written, tmp_path, form, kept):
+    save_model(written["gptj"][1], tmp_path, form=form)
+    (path,) = [*tmp_path.glob("*.safetensors"), *tmp_path.glob("*.bin")]
+    os.truncate(path, int(path.stat().st_size * kept))
+    with pytest.raises(InputError, match=rf"{path.name}.*cut short"):
+        Weights(tmp_path)
+
+
+def test_a_git_lfs_pointer_is_named(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        Weights(folder)
+
+
+def test_a_missing_shard_and_one_outside_the_folder_are_refused(written, tmp_path):
+    save_model(written["gptj"][1], tmp_path, shards=3)
+    (tmp_path / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(InputError, match=r"lacks 1 of the 3 files .* model-00002-of-00003"):
+        Weights(tmp_path)
+    index = {"weight_map": {MLP: "../other.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(InputError, match="outside the model's folder"):
+        Weights(tmp_path)
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda what, to: to.write_bytes(pickle.dumps(what))])
+def test_a_pickle_runs_nothing(folder, save):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    state, path = as_bin(folder)
+    save({"first": MakesAFolder()} | state, path)
+    with pytest.raises(InputError, match=r"asks to run posix\.mkdir"):
+        Weights(folder)
+    assert not (folder / "ran").exists()

@@ -1,0 +1,193 @@
+import json
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from harness.config.compose import compose
+from harness.config.job import JobConfig
+from harness.errors import ConfigError
+from harness.models.plan.slices import place_on
+from harness.placement import Placement
+from tests.language_models import CONTEXT, END_ID, VOCABULARY, write_model
+from tests.support import run_harness
+
+CPU = Placement(device="cpu", reason="test", devices=1, processes=1)
+
+
+def configure(folder, *keys):
+    keys = ["recipe=gptj", f"recipe.model='{folder}'", "serve.port=0", *keys]
+    return compose("config", JobConfig, keys)
+
+
+def findings(folder, *keys, placement=CPU):
+    config = configure(folder, *keys)
+    return {finding.id: finding for finding in config.recipe.check(config, placement)}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    write_model(folder := tmp_path_factory.mktemp("small"), form="bin")
+    return folder
+
+
+@pytest.fixture
+def gptj_6b(tmp_path):
+    """Only its config.json, whose keys are the defaults."""
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gptj"}))
+    return tmp_path
+
+
+def test_doctor_passes_a_bin_without_torch_or_any_service(small, tmp_path):
+    keys = ["doctor", "recipe=gptj", f"recipe.model={small}", "serve.port=0"]
+    keys += ["preflight.probe=false", f"output={tmp_path}"]
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "harness", *keys], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
+    assert all(word in done.stdout for word in ("weights +", "cache +", "headroom", "host:"))
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "harness.models.weights.pickled" in imported
+    assert not imported & {"torch", "torch_xla", "transformers"}
+
+
+def test_a_run_reports_every_problem_before_a_worker_starts(tmp_path):
+    write_model(tmp_path / "model", shards=2)
+    (tmp_path / "model/model-00002-of-00002.safetensors").unlink()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        keys = [f"recipe.model={tmp_path}/model", f"serve.port={taken.getsockname()[1]}"]
+        run = run_harness(tmp_path / "out", "recipe=gptj", "recipe.tensor_parallel=2", *keys)
+    assert run.code == 3
+    failed = {found["id"] for found in run.result["preflight"] if found["status"] == "fail"}
+    assert failed == {"recipe.files", "recipe.split", "services.port"}
+    assert "recipe.tensor_parallel=2 does not divide 1 device" in run.text
+    assert run.finding("probe.import")["status"] == "skip"
+
+
+@pytest.mark.parametrize(
+    ("devices", "split", "found", "would_work"),
+    [(6, 3, "8 heads", "1 or 2"), (4, 8, "4 devices", "1 or 2 or 4")],
+)
+def test_a_split_is_refused_with_those_that_would_work(small, devices, split, found, would_work):
+    placement = replace(CPU, devices=devices)
+    finding = findings(small, f"recipe.tensor_parallel={split}", placement=placement)[
+        "recipe.split"
+    ]
+    assert finding.status == "fail"
+    assert f"={split} does not divide {found}" in finding.found
+    assert finding.fix.endswith(f"={would_work}")
+
+
+@pytest.mark.parametrize(
+    ("keys", "placement", "check"),
+    [
+        ([], replace(CPU, devices=2, hosts=("127.0.0.1", "127.0.0.2")), "recipe.hosts"),
+        (["runtime.backend=eager"], replace(CPU, devices=2), "recipe.split"),
+        ([f"recipe.context={CONTEXT + 1}"], CPU, "recipe.model"),
+    ],
+)
+def test_what_the_engine_cannot_do_is_refused(small, keys, placement, check):
+    found = findings(small, *keys, placement=placement).values()
+    assert [finding.id for finding in found if finding.status == "fail"] == [check]
+
+
+def test_replicas_mode_and_serving_a_plan_are_refused(small):
+    with pytest.raises(ConfigError, match="always runs in spmd mode"):
+        findings(small, "runtime.mode=replicas")
+    config = configure(small, "recipe.plan_for=v3-8")
+    with pytest.raises(ConfigError, match="is for `doctor`"):
+        config.recipe.prepare(config, print)
+
+
+def test_a_missing_tokenizer_is_refused(tmp_path):
+    write_model(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
+    finding = findings(tmp_path)["recipe.files"]
+    assert finding.status == "fail"
+    assert "tokenizer.json cannot be loaded" in finding.found
+
+
+def test_prepare_resolves_every_default(small):
+    config = configure(
+        small, "runtime.device=tpu", "runtime.devices=12", "recipe.prefill_chunk=999"
+    )
+    prepared = config.recipe.prepare(config, print)
+    assert prepared.pop("offload_folder").endswith("xla-harness/offload")
+    assert prepared == {
+        "folder": str(small),
+        "name": str(small),
+        "context": CONTEXT,
+        "vocabulary": VOCABULARY,
+        "eos_ids": [END_ID],
+        "bos_id": END_ID,
+        "dtype": "bfloat16",
+        "quantize": None,
+        "tensor_parallel": 4,
+        "copies": 3,
+        "slots": 18,
+        "prefill_chunk": CONTEXT,
+    }
+    config = configure(small)
+    assert config.recipe.prepare(config, print)["dtype"] == "float32"
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "gibibytes"),
+    [("v3-8", 8, 16), ("v4-8", 4, 32), ("v5e-4", 4, 16), ("v5litepod-1", 1, 16), ("v6e-8", 8, 32)],
+)
+def test_slices_have_their_published_devices(name, devices, gibibytes):
+    assert (place_on(name).devices, place_on(name).device_memory) == (devices, gibibytes * 2**30)
+
+
+@pytest.mark.parametrize(("name", "message"), [("v4-32", "one host.*v4-8"), ("a100", "such as")])
+def test_a_pod_or_an_unknown_slice_is_refused(gptj_6b, name, message):
+    with pytest.raises(ConfigError, match=message):
+        configure(gptj_6b, f"recipe.plan_for={name}")
+
+
+def test_a_slice_is_planned_from_the_config_alone(gptj_6b):
+    found = findings(gptj_6b, "recipe.plan_for=v3-8")
+    assert "fail" not in {finding.status for finding in found.values()}
+    assert "1.51 GB weights + 1.88 GB cache" in found["recipe.plan"].found
+    config = configure(gptj_6b, "recipe.plan_for=v3-8")
+    assert config.recipe.needs(config, CPU).device_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "change"),
+    [
+        ("plan_for=v5e-4 tensor_parallel=1", "tensor_parallel=2"),
+        ("plan_for=v4-8 tensor_parallel=1 dtype=fp32", "tensor_parallel=2"),
+        ("plan_for=v6e-1 dtype=fp32", "dtype=bfloat16"),
+        ("plan_for=v5e-1", "slots=2"),
+    ],
+)
+def test_the_smallest_change_is_named_and_fits(gptj_6b, keys, change):
+    keys = [f"recipe.{key}" for key in keys.split()]
+    plan = findings(gptj_6b, *keys)["recipe.plan"]
+    assert (plan.status, plan.fix) == ("fail", f"It fits with recipe.{change}")
+    assert findings(gptj_6b, *keys, f"recipe.{change}")["recipe.plan"].status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "words"),
+    [(64, ""), (12, "quantize=int8"), (7, "offload=disk"), (1, "smaller recipe.model")],
+)
+def test_on_cpu_the_change_fits_the_hosts_memory(gptj_6b, gigabytes, words):
+    (gptj_6b / "proc").mkdir()
+    (gptj_6b / "proc/meminfo").write_text(f"MemAvailable: {gigabytes * 10**9 // 1024} kB\n")
+    config = configure(gptj_6b, f"preflight.sysroot='{gptj_6b}'")
+    smaller = config.recipe.needs(config, CPU).smaller
+    assert words in smaller
+    assert bool(words) == bool(smaller)
+
+
+def test_disk_offload_claims_room_in_its_folder(gptj_6b):
+    keys = ["recipe.offload=disk", f"recipe.offload_folder='{gptj_6b}/spill'", "recipe.dtype=bf16"]
+    config = configure(gptj_6b, *keys)
+    layers = 2 * 28 * 12 * 4096**2
+    assert config.recipe.needs(config, CPU).disk_bytes == {
+        gptj_6b / "spill": pytest.approx(layers, rel=1e-3)
+    }
