@@ -18,7 +18,7 @@ from harness.config.job import JobConfig
 from harness.serving import wire
 from harness.serving.front.admission import Front
 from harness.serving.front.checks import listen
-from harness.serving.front.request import Model
+from harness.serving.front.request import ModelInfo
 from harness.serving.front.server import Server
 from tests.support import HARNESS, Finished, eventually, require_program
 
@@ -107,7 +107,7 @@ def in_process(folder, *overrides):
 
     keys = ["recipe=gptj", f"recipe.model='{folder}'", "recipe.slots=4", "serve.port=0"]
     config = compose("config", JobConfig, [*keys, "recipe.context=128", *overrides])
-    model = Model.from_prepared(config.recipe.prepare(config, print))
+    model = ModelInfo.from_prepared(config.recipe.prepare(config, print))
     front = Front(config.serve, model)
     engine = Engine(make_runner(folder), front.tokenizer.get_vocab_size())
     with listen(config.serve) as listener, Server(front, listener) as server:

@@ -3,7 +3,7 @@
 from harness.errors import HarnessError, NoBaselineError
 from harness.qualify.conclusion import conclude, record_stop
 from harness.qualify.config import CompareConfig
-from harness.qualify.reports import remove_reports
+from harness.qualify.reports.render import remove_reports
 from harness.qualify.stored import read_baseline, read_candidate
 from harness.result import Result
 

@@ -14,12 +14,12 @@ from harness.training.export.source import choose_checkpoint, load_spec
 from harness.units import format_bytes
 
 
-class Config(CommandConfig):
+class ExportConfig(CommandConfig):
     checkpoint: Text | None
     trust: Text | None
 
     @model_validator(mode="after")
-    def _spares_a_run(self) -> "Config":
+    def _spares_a_run(self) -> "ExportConfig":
         """Here, because a command that gets past its config replaces result.json."""
         command = None
         with suppress(OSError, ValueError, KeyError, TypeError):
@@ -32,7 +32,10 @@ class Config(CommandConfig):
         return self
 
 
-def execute(config: Config, result: Result) -> None:
+Config = ExportConfig
+
+
+def execute(config: ExportConfig, result: Result) -> None:
     if config.checkpoint is None:
         raise ConfigError("Say what to export: checkpoint=DIR, a run's folder or one checkpoint.")
     result.claim()

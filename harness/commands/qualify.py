@@ -3,12 +3,12 @@
 from harness.console import say
 from harness.errors import HarnessError, NoBaselineError
 from harness.preflight.static import examine
-from harness.qualify.campaign import Campaign, run_trials, tell
+from harness.qualify.campaign import Campaign, run_trials, show_progress
 from harness.qualify.conclusion import conclude, record_stop
 from harness.qualify.config import QualifyConfig
 from harness.qualify.judge import unlike_hardware
 from harness.qualify.measured import Measured
-from harness.qualify.reports import remove_reports
+from harness.qualify.reports.render import remove_reports
 from harness.qualify.stored import read_baseline
 from harness.qualify.verdicts import Row
 from harness.result import Result
@@ -38,7 +38,7 @@ def execute(config: QualifyConfig, result: Result) -> None:
             other = Campaign(config, placement, folder / "baseline", config.baseline_python)
         devices = plural(placement.devices, f"{placement.device.upper()} device")
         say(f"Qualifying on {devices}, with the suite {config.suite.name}: {placement.reason}.")
-        if _is_cleared(candidate, other, baseline):
+        if _passes_preflight(candidate, other, baseline):
             run_trials(candidate, other)
     except (HarnessError, Signalled) as stop:
         again = f"The same command with output={config.output} goes on from here."
@@ -72,12 +72,14 @@ def _stored_baseline(config: QualifyConfig) -> Measured | None:
     return baseline
 
 
-def _is_cleared(candidate: Campaign, other: Campaign | None, baseline: Measured | None) -> bool:
+def _passes_preflight(
+    candidate: Campaign, other: Campaign | None, baseline: Measured | None
+) -> bool:
     """Hours of runs are not spent on a verdict that is known already."""
     for campaign, note in ((candidate, ""), (other, " (baseline)")):
         if campaign:
             row = campaign.preflight()
-            tell(row.name + note, row.verdict, row.seconds)
+            show_progress(row.name + note, row.verdict, row.seconds)
             if row.failed:
                 return False
     return not (baseline and unlike_hardware(baseline.environment, candidate.environment))

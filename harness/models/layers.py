@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from harness.errors import InputError
-from harness.models.loading import Cut, place
+from harness.models.loading import HostWeight, place
 from harness.runtime.grid import Grid, Layout
 from harness.runtime.protocol import Tensors
 
 _M_MMAP_THRESHOLD = -3
 
 
-class Streamed:
+class StreamedLayers:
     """Layers that visit the devices in turn. The devices hold two at a time."""
 
-    def __init__(self, grid: Grid, count: int, read: Callable[[int], Iterable[Cut]]) -> None:
+    def __init__(self, grid: Grid, count: int, read: Callable[[int], Iterable[HostWeight]]) -> None:
         self._grid = grid
         self._count = count
         self._read = read
@@ -46,17 +46,17 @@ class _Written(NamedTuple):
     layout: Layout
 
 
-class Spill:
+class DiskOffload:
     """Layers on disk, as the devices take them, so that a step converts nothing.
 
     The file has no name, so its space comes back however the process ends.
     """
 
-    def __init__(self, folder: Path, layers: Iterable[Iterable[Cut]]) -> None:
+    def __init__(self, folder: Path, layers: Iterable[Iterable[HostWeight]]) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            self._layers = [[self._write(cut) for cut in layer] for layer in layers]
+            self._layers = [[self._write(weight) for weight in layer] for layer in layers]
             self._file.flush()
         except OSError as error:
             raise InputError(
@@ -64,16 +64,18 @@ class Spill:
                 "Set recipe.offload_folder to a folder with room for them."
             ) from error
 
-    def read(self, number: int) -> Iterator[Cut]:
+    def read(self, number: int) -> Iterator[HostWeight]:
         for written in self._layers[number]:
-            yield Cut(written.name, list(self._map(written)), written.layout)
+            yield HostWeight(written.name, list(self._map(written)), written.layout)
 
-    def _write(self, cut: Cut) -> _Written:
+    def _write(self, weight: HostWeight) -> _Written:
         offset = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, 1)
-        for block in cut.blocks:
+        for block in weight.blocks:
             self._file.write(block.view(torch.uint8).numpy().data)
-        first = cut.blocks[0]
-        return _Written(cut.name, offset, (len(cut.blocks), *first.shape), first.dtype, cut.layout)
+        first = weight.blocks[0]
+        return _Written(
+            weight.name, offset, (len(weight.blocks), *first.shape), first.dtype, weight.layout
+        )
 
     def _map(self, written: _Written) -> Tensor:
         """For as long as the tensor lives, so that pages which were read do not stay resident."""
@@ -84,13 +86,17 @@ class Spill:
 
 
 def keep_layers(
-    grid: Grid, layers: Iterable[Iterable[Cut]], count: int, offload: str | None, folder: Path
+    grid: Grid,
+    layers: Iterable[Iterable[HostWeight]],
+    count: int,
+    offload: str | None,
+    folder: Path,
 ) -> Iterable[Tensors]:
     """The result can be walked once for each step, and gives each layer on the devices."""
     if offload == "disk":
         # Else glibc keeps the freed blocks of past layers, over 1 GB for a 6B model.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
-        return Streamed(grid, count, Spill(folder, layers).read)
+        return StreamedLayers(grid, count, DiskOffload(folder, layers).read)
     if offload == "cpu":
-        return Streamed(grid, count, [list(layer) for layer in layers].__getitem__)
+        return StreamedLayers(grid, count, [list(layer) for layer in layers].__getitem__)
     return [place(grid, layer) for layer in layers]

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from harness.models import model
-from harness.models.loading import Cut, Loader
+from harness.models.loading import HostWeight, Loader
 from harness.runtime.protocol import Tensors
 
 
@@ -35,5 +35,5 @@ def greedy_tokens(loader: Loader, vocabulary: int, prompt: list[int], count: int
     return tokens[len(prompt) :]
 
 
-def _whole(cuts: list[Cut]) -> Tensors:
-    return {cut.name: cut.blocks[0] for cut in cuts}
+def _whole(weights: list[HostWeight]) -> Tensors:
+    return {weight.name: weight.blocks[0] for weight in weights}

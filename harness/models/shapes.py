@@ -10,8 +10,8 @@ _SHORTEST_CHUNK = 32
 _SHORTEST_CONTEXT = 128
 
 
-class Shape(NamedTuple):
-    """For each copy of the model: rows of new tokens, and the pages that each row looks back on."""
+class Bucket(NamedTuple):
+    """A compiled shape: one replica's rows of new tokens, and the pages that each row reads."""
 
     rows: int
     tokens: int
@@ -20,11 +20,11 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Shapes:
-    # In each copy of the model.
+    # In each replica of the model.
     slots: int
     context: int
     chunk: int
-    copies: int = 1
+    replicas: int = 1
 
     @property
     def spare_page(self) -> int:
@@ -36,19 +36,19 @@ class Shapes:
         return list(range(slot * count, (slot + 1) * count))
 
     @cached_property
-    def buckets(self) -> list[Shape]:
+    def buckets(self) -> list[Bucket]:
         """Decoding takes one token from many rows, and prefill many tokens from one."""
         decoding = [(rows, 1) for rows in _ladder(1, self.slots, 4)]
         chunks = _ladder(_SHORTEST_CHUNK, min(self.chunk, self.context), 2)
         shortest, longest = pages_for(_SHORTEST_CONTEXT), pages_for(self.context)
         return [
-            Shape(rows, tokens, pages)
+            Bucket(rows, tokens, pages)
             for rows, tokens in dict.fromkeys(decoding + [(1, tokens) for tokens in chunks])
             # Reading the cache rivals reading the weights only in the full batch.
             for pages in _ladder(shortest, longest, 2 if (rows, tokens) == decoding[-1] else 4)
         ]
 
-    def fitting(self, rows: int, tokens: int, positions: int) -> Shape:
+    def fitting(self, rows: int, tokens: int, positions: int) -> Bucket:
         pages = pages_for(positions)
         return next(
             shape

@@ -1,4 +1,4 @@
-"""Which axis of each weight is cut over the devices of one copy."""
+"""Which axis of each weight is cut over the devices of one replica."""
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatch
@@ -18,7 +18,7 @@ RULES = {
 }
 
 
-def cut_axes(names: Collection[str], rules: Mapping[str, int] = RULES) -> dict[str, int]:
+def shard_axes(names: Collection[str], rules: Mapping[str, int] = RULES) -> dict[str, int]:
     """A rule that matches nothing fails, since its weights would be replicated in silence."""
     axes: dict[str, int] = {}
     for pattern, axis in rules.items():

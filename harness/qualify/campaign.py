@@ -12,13 +12,12 @@ from harness.findings import Finding
 from harness.placement import Placement
 from harness.preflight import report
 from harness.preflight.facts.interpreter import inspect_interpreter
-from harness.qualify.config import QualifyConfig
+from harness.qualify.config import PREFLIGHT, QualifyConfig
 from harness.qualify.measured import Environment, Measured
 from harness.qualify.overlay import overlay_python
-from harness.qualify.reports import command_line
-from harness.qualify.runner import Runner
+from harness.qualify.reports.report import command_line
+from harness.qualify.runner import CommandRunner
 from harness.qualify.stored import Side
-from harness.qualify.suite import PREFLIGHT
 from harness.qualify.trial import Trial
 from harness.qualify.verdicts import Row, of_exit_code
 
@@ -37,8 +36,8 @@ class Campaign:
         theirs = inspect_interpreter(python) if python else None
         shown = theirs.executable if theirs else sys.executable
         started = overlay_python(theirs) if theirs and shown != sys.executable else shown
-        self.runner = Runner(started, folder, _hydra_flags(), shown)
-        self.runner.notes_failures = not placement.hosts
+        self.runner = CommandRunner(started, folder, _hydra_flags(), shown)
+        self.runner.journals_failures = not placement.hosts
         root = config.train.checkpoint_root
         # The same on all hosts of a slice, which runs one suite at a time, and on no other.
         owner = hashlib.sha256(repr(placement.hosts or socket.gethostname()).encode()).hexdigest()
@@ -66,7 +65,7 @@ class Campaign:
             seconds=run.seconds,
         )
         for trial in self.trials if run.code else ():
-            trial.excuse = "The preflight failed."
+            trial.skip_reason = "The preflight failed."
         return self._preflight
 
     def side(self) -> Side:
@@ -76,7 +75,7 @@ class Campaign:
             made=self._began,
             command=command_line(),
             environment=self.environment,
-            cases={trial.name: trial.figures() for trial in self.trials if trial.passed},
+            cases={trial.name: trial.metrics() for trial in self.trials if trial.passed},
         )
         rows = [self._preflight, *(row for trial in self.trials for row in trial.rows())]
         return Side(measured, rows, self._findings)
@@ -94,15 +93,15 @@ def run_trials(candidate: Campaign, baseline: Campaign | None) -> None:
                 if (trial := campaign.trials[index]).wants_a_run:
                     run = trial.run_once()
                     count = f"run {len(trial.runs)} of {trial.case.repeats}{note}"
-                    tell(f"{trial.name} ({count})", of_exit_code(run.code), run.seconds)
+                    show_progress(f"{trial.name} ({count})", of_exit_code(run.code), run.seconds)
         sides.reverse()
     for trial in candidate.trials:
         for check in trial.case.checks if trial.passed else ():
             row = trial.check(check)
-            tell(row.name, row.verdict, row.seconds)
+            show_progress(row.name, row.verdict, row.seconds)
 
 
-def tell(name: str, verdict: str, seconds: float) -> None:
+def show_progress(name: str, verdict: str, seconds: float) -> None:
     say(f"{name}: {verdict}, {seconds:.0f} s", "dim")
 
 

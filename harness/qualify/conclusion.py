@@ -6,10 +6,11 @@ from pathlib import Path
 from harness.console import say, warn
 from harness.errors import HarnessError
 from harness.qualify import verdicts
-from harness.qualify.config import Judging
+from harness.qualify.config import VerdictConfig
 from harness.qualify.judge import judge
 from harness.qualify.measured import Measured
-from harness.qualify.reports import Report, command_line, show, write_reports
+from harness.qualify.reports.render import show, write_reports
+from harness.qualify.reports.report import Report, command_line
 from harness.qualify.stored import Side, baseline_path, write_baseline
 from harness.qualify.verdicts import Row
 from harness.result import Result
@@ -64,7 +65,7 @@ def record_stop(result: Result, folder: Path, candidate: Side | None, error: Har
 
 
 def conclude(
-    config: Judging,
+    config: VerdictConfig,
     result: Result,
     folder: Path,
     candidate: Side,

@@ -1,12 +1,12 @@
-"""A candidate's figures against a baseline's."""
+"""A candidate's metrics against a baseline's."""
 
 import json
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from harness.qualify.measured import CaseFigures, Environment, Measured
-from harness.qualify.noise import GATES, shift
+from harness.qualify.measured import CaseMetrics, Environment, Measured
+from harness.qualify.noise import THRESHOLDS, shift
 from harness.qualify.verdicts import Row
 from harness.result import Verdict
 
@@ -62,7 +62,7 @@ def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
     )
 
 
-def _exact(theirs: CaseFigures, ours: CaseFigures) -> Iterator[tuple[str, Verdict, str]]:
+def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdict, str]]:
     for name, before in theirs.counts.items():
         after = ours.counts.get(name)
         if after is None:
@@ -96,8 +96,8 @@ def _fallbacks(before: set[str], after: set[str]) -> tuple[Verdict, str]:
     return "passed", ", ".join(sorted(after)) or "None."
 
 
-def _noisy(case: str, theirs: CaseFigures, ours: CaseFigures, comparisons: int) -> Iterator[Row]:
-    for name, gate in GATES.items():
+def _noisy(case: str, theirs: CaseMetrics, ours: CaseMetrics, comparisons: int) -> Iterator[Row]:
+    for name, limits in THRESHOLDS.items():
         if name not in theirs.samples:
             continue
         if name not in ours.samples:
@@ -105,9 +105,9 @@ def _noisy(case: str, theirs: CaseFigures, ours: CaseFigures, comparisons: int) 
                 case=case, check=name, verdict="skipped", detail="The candidate did not measure it."
             )
             continue
-        found = shift(theirs.samples[name], ours.samples[name], gate, comparisons)
+        found = shift(theirs.samples[name], ours.samples[name], limits, comparisons)
         change = found.candidate / found.baseline - 1
-        detail = f"{found.baseline:.4g} to {found.candidate:.4g} {gate.unit} ({change:+.1%}). "
+        detail = f"{found.baseline:.4g} to {found.candidate:.4g} {limits.unit} ({change:+.1%}). "
         if found.detectable is None:
             detail += "One run on each side shows no spread: raise repeats."
         elif found.detectable < 1:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from harness.config.keys import dotted
-from harness.qualify.noise import GATES
+from harness.qualify.noise import THRESHOLDS
 
 FORMAT = 1
 COUNTS = ("compiles", "compiles_after_warmup", "graphs_per_step", "graphs")
@@ -25,11 +25,11 @@ _INCIDENTAL = (
 _MOST_LOSSES = 200
 
 
-class Stored(BaseModel):
+class FiniteModel(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class CaseFigures(Stored):
+class CaseMetrics(FiniteModel):
     # Whatever must be equal for two measurements to be compared.
     conditions: dict[str, Any]
     runs: int
@@ -44,7 +44,7 @@ class CaseFigures(Stored):
     samples: dict[str, Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)]] = {}
 
     @classmethod
-    def of(cls, results: list[dict[str, Any]], drift: float) -> "CaseFigures":
+    def of(cls, results: list[dict[str, Any]], drift: float) -> "CaseMetrics":
         """`results` has the result.json of each run. Where counts differ, the worst stands."""
         runs = [result["metrics"] for result in results]
         first, losses = runs[0], runs[0].get("losses", [])
@@ -55,7 +55,9 @@ class CaseFigures(Stored):
         }
         conditions["devices"] = results[0]["environment"].get("devices")
         fallbacks = {name for run in runs for name in run.get("cpu_fallbacks", ())}
-        samples = {name: [_short(run[name]) for run in runs if run.get(name)] for name in GATES}
+        samples = {
+            name: [_short(run[name]) for run in runs if run.get(name)] for name in THRESHOLDS
+        }
         return cls(
             conditions=conditions,
             runs=len(runs),
@@ -70,7 +72,7 @@ class CaseFigures(Stored):
         )
 
 
-class Environment(Stored):
+class Environment(FiniteModel):
     """As the preflight records it."""
 
     model_config = ConfigDict(extra="allow")
@@ -98,7 +100,7 @@ class Environment(Stored):
         return {**built, "Python": self.python, "xla-harness": self.harness}
 
 
-class Measured(Stored):
+class Measured(FiniteModel):
     baseline_format: int = FORMAT
     suite: str
     # When, and by which command.
@@ -106,7 +108,7 @@ class Measured(Stored):
     command: str = ""
     environment: Environment = Environment()
     # Only those that passed.
-    cases: dict[str, CaseFigures] = {}
+    cases: dict[str, CaseMetrics] = {}
 
 
 def _short(value: float) -> float:

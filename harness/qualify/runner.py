@@ -35,7 +35,7 @@ class Run:
         return self.result.get("metrics", {})
 
 
-class Runner:
+class CommandRunner:
     """Runs commands in one environment.
 
     Each finished run leaves a note until the suite has ended. A suite that was interrupted takes
@@ -48,7 +48,7 @@ class Runner:
         self.environment: dict[str, Any] = {}
         self.resumed = 0
         # The hosts of a pod must take over the same runs, and one that was lost noted no failure.
-        self.notes_failures = True
+        self.journals_failures = True
         self._python, self._shown_as, self._flags = python, shown_as, flags
 
     def run(
@@ -73,7 +73,7 @@ class Runner:
             scratch.remove()
         run = self._execute(folder, [command, *self._flags, *arguments], deadline_s)
         # A fault of the machine may have been mended by the time that the suite goes on.
-        final = self.notes_failures and run.code != ExitCode.PREFLIGHT and run.code < 128
+        final = self.journals_failures and run.code != ExitCode.PREFLIGHT and run.code < 128
         if command != "doctor" and (final or not run.code):
             (folder / _JOURNAL).write_text(json.dumps({"asked": asked, "run": asdict(run)}))
         return run

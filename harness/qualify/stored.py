@@ -10,8 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from harness.errors import InputError, NoBaselineError
 from harness.findings import Finding
-from harness.qualify.measured import FORMAT, CaseFigures, Measured
-from harness.qualify.suite import DEFAULT_DRIFT
+from harness.qualify.config import DEFAULT_DRIFT
+from harness.qualify.measured import FORMAT, CaseMetrics, Measured
 from harness.qualify.verdicts import Row, of_exit_code
 from harness.redact import redact_json
 from harness.result import SCHEMA
@@ -60,7 +60,7 @@ def write_baseline(measured: Measured, path: Path) -> None:
     stored = _read(path).measured.cases if path.is_file() else {}
     if lost := [name for name in stored if name not in measured.cases]:
         raise InputError(
-            f"{path} is kept, because it has cases that these figures lack: {', '.join(lost)}. "
+            f"{path} is kept, because it has cases that these metrics lack: {', '.join(lost)}. "
             "To drop them, delete it and run `compare candidate=OUTPUT save_baseline=DIR`."
         )
     text = json.dumps(redact_json(measured.model_dump(exclude_none=True)), indent=2)
@@ -125,7 +125,7 @@ def _side(keys: Any, path: Path) -> Side:
 def _of_run(keys: Any, findings: list[Finding]) -> Side:
     """A lone run is a suite of one case. Its name is fixed, so that two recipes are told apart."""
     code, failure = keys["exit_code"], keys["failure"] or {}
-    cases = {} if code else {"recipe": CaseFigures.of([keys], DEFAULT_DRIFT)}
+    cases = {} if code else {"recipe": CaseMetrics.of([keys], DEFAULT_DRIFT)}
     row = Row(
         case="recipe", check="run", verdict=of_exit_code(code), detail=failure.get("message", "")
     )

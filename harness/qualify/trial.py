@@ -8,10 +8,10 @@ from pathlib import Path
 from harness.checkpoint.storage import Folder, step_name
 from harness.config.keys import override
 from harness.placement import Placement
+from harness.qualify.config import Case, Check
 from harness.qualify.judge import loss_gap
-from harness.qualify.measured import CaseFigures
-from harness.qualify.runner import Run, Runner
-from harness.qualify.suite import Case, Check
+from harness.qualify.measured import CaseMetrics
+from harness.qualify.runner import CommandRunner, Run
 from harness.qualify.verdicts import Row, of_exit_code
 from harness.result import Verdict
 from harness.units import plural
@@ -25,13 +25,15 @@ _NO_SHARED_FOLDER = "On a pod it needs train.checkpoint_root, a folder or URL th
 
 class Trial:
     def __init__(
-        self, name: str, case: Case, runner: Runner, placement: Placement, shared: str | None
+        self, name: str, case: Case, runner: CommandRunner, placement: Placement, shared: str | None
     ) -> None:
         """`case` has every default filled in. `shared` is a folder for checkpoints."""
         self.name, self.case, self.runner = name, case, runner
         self.runs: list[Run] = []
         # Why it is not run, if so.
-        self.excuse = "It runs on one host only." if case.single_host and placement.hosts else ""
+        self.skip_reason = (
+            "It runs on one host only." if case.single_host and placement.hosts else ""
+        )
         self._checked: dict[Check, Row] = {}
         self._placement, self._shared = placement, shared
         self._can_save = bool(shared) or placement.host_count == 1
@@ -49,7 +51,7 @@ class Trial:
     @property
     def wants_a_run(self) -> bool:
         failed = any(run.code for run in self.runs)
-        return not (self.excuse or failed) and len(self.runs) < (self.case.repeats or 1)
+        return not (self.skip_reason or failed) and len(self.runs) < (self.case.repeats or 1)
 
     @property
     def passed(self) -> bool:
@@ -92,15 +94,15 @@ class Trial:
             rows.append(self._checked.get(check, skipped))
         return rows
 
-    def figures(self) -> CaseFigures:
-        return CaseFigures.of([run.result for run in self.runs], self.case.drift)
+    def metrics(self) -> CaseMetrics:
+        return CaseMetrics.of([run.result for run in self.runs], self.case.drift)
 
     def _run_row(self) -> Row:
         row = partial(Row, case=self.name, check="run", seconds=sum(r.seconds for r in self.runs))
         if self.runs and (last := self.runs[-1]).code:
             return row(verdict=of_exit_code(last.code), detail=last.message)
-        if self.excuse or self.wants_a_run:
-            return row(verdict="skipped", detail=self.excuse or "It was not reached.")
+        if self.skip_reason or self.wants_a_run:
+            return row(verdict="skipped", detail=self.skip_reason or "It was not reached.")
         for number, run in enumerate(self.runs[1:], 2):
             if not self._repeats_the_first(run):
                 detail = f"Run {number} gave other losses or tokens than run 1, from the same seed."

@@ -23,22 +23,22 @@ def main(worker: Worker) -> None:
     size = int(spec.setting("matmul_size", placement.device))
     own = [1000 * bench.matmul(size), placement.host_index]
     times, hosts = bench.gather(own).T.tolist()
-    figures = {
+    metrics = {
         "matmul_ms": times,
         "device_hosts": [int(host) for host in hosts],
         "slow_factor": spec.setting("slow_factor", placement.device),
         "matmul_gflop_s": 2 * size**3 / max(times) / 1e6,
     }
-    summary = f"The slowest device multiplies at {figures['matmul_gflop_s']:,.0f} GFLOP/s."
+    summary = f"The slowest device multiplies at {metrics['matmul_gflop_s']:,.0f} GFLOP/s."
     if runtime.devices > 1:
         count = int(spec.setting("all_reduce_mb", placement.device) * 1e6) // 4
         # Bus bandwidth: a ring moves this many times the data over each link.
         moved = 4 * count * 2 * (runtime.devices - 1) / runtime.devices
-        figures["all_reduce_gb_s"] = moved / bench.all_reduce(count) / 1e9
-        summary += f" All-reduce moves {figures['all_reduce_gb_s']:.3g} GB/s."
+        metrics["all_reduce_gb_s"] = moved / bench.all_reduce(count) / 1e9
+        summary += f" All-reduce moves {metrics['all_reduce_gb_s']:.3g} GB/s."
     compiles.check({}, warming_up=True)
     if worker.leads:
-        worker.reporter.metrics(figures)
+        worker.reporter.metrics(metrics)
     worker.say(summary)
 
 

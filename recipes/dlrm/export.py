@@ -14,7 +14,7 @@ from harness.training.restore import Checkpoint
 from harness.training.task import Rows
 from recipes.dlrm import model
 from recipes.dlrm.data import Features
-from recipes.dlrm.spec import DlrmSpec, Model
+from recipes.dlrm.spec import DlrmModel, DlrmSpec
 
 _HASHES = 2**32
 
@@ -52,7 +52,9 @@ def build(spec: DlrmSpec, checkpoint: Checkpoint) -> Exportable:
 
 
 class _Served(nn.Module):
-    def __init__(self, shape: Model, layers: Tensors, tables: list[Tensor], counts: bool) -> None:
+    def __init__(
+        self, shape: DlrmModel, layers: Tensors, tables: list[Tensor], counts: bool
+    ) -> None:
         super().__init__()
         self._shape = shape
         self._counts = counts
@@ -79,7 +81,7 @@ class _Served(nn.Module):
         return logits.sigmoid(), logits
 
 
-def _sample(shape: Model, counts: bool, batch: int, random: np.random.Generator) -> Arrays:
+def _sample(shape: DlrmModel, counts: bool, batch: int, random: np.random.Generator) -> Arrays:
     dense = random.random((batch, shape.bottom[0]), np.float32)
     ids = random.integers(-_HASHES // 2, _HASHES, (batch, len(shape.table_rows), shape.bag_size))
     # Each table's first and last row, where a wrong offset would show.
@@ -92,7 +94,7 @@ def _sample(shape: Model, counts: bool, batch: int, random: np.random.Generator)
 
 
 def _as_trained(
-    shape: Model, counts: bool, layers: Tensors, checkpoint: Checkpoint, inputs: Arrays
+    shape: DlrmModel, counts: bool, layers: Tensors, checkpoint: Checkpoint, inputs: Arrays
 ) -> Arrays:
     """By training's own preprocessing, and the joined table as the checkpoint holds it."""
     columns: dict[str, np.ndarray] = {

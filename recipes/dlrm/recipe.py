@@ -15,7 +15,7 @@ from harness.training.table import Lookup, ShardedTable
 from harness.training.task import Batch, Evaluation, InitialState, Task
 from recipes.dlrm import model
 from recipes.dlrm.data import Batches
-from recipes.dlrm.initial import initial_weights
+from recipes.dlrm.model import initial_weights
 from recipes.dlrm.scores import ClickScores
 from recipes.dlrm.spec import DlrmSpec
 
@@ -67,10 +67,10 @@ class Dlrm(Task):
         return loss
 
     def evaluation(self) -> Evaluation | None:
-        return HeldOut(self) if self.data.held_out_rows else None
+        return DlrmEvaluation(self) if self.data.held_out_rows else None
 
 
-class HeldOut(Evaluation):
+class DlrmEvaluation(Evaluation):
     def __init__(self, task: Dlrm) -> None:
         self._task = task
         self._scores = ClickScores()

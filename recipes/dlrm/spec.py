@@ -27,7 +27,7 @@ _RANK_BUFFER_BYTES = 200_000_000
 Widths = Annotated[list[Count], Field(min_length=1)]
 
 
-class Model(Section):
+class DlrmModel(Section):
     tables: Annotated[int, Field(ge=1, le=4096)] | Widths
     rows: Count | None
     width: Count
@@ -38,7 +38,7 @@ class Model(Section):
     bag_size: Count
 
     @model_validator(mode="after")
-    def _fits_together(self) -> "Model":
+    def _fits_together(self) -> "DlrmModel":
         if isinstance(self.tables, int) and self.rows is None:
             raise ValueError("with a count of tables, set rows too")
         if self.bottom[-1] != self.width:
@@ -74,7 +74,7 @@ class Model(Section):
         }
 
 
-class Data(Section):
+class DlrmData(Section):
     path: Texts
     generator: Literal["clicks", "upstream"]
     rows: Count
@@ -86,10 +86,10 @@ class Data(Section):
 
 
 class DlrmSpec(RecipeSpec):
-    model: Model
+    model: DlrmModel
     loss: Literal["bce", "mse"]
     init: Literal["streams", "upstream"]
-    data: Data
+    data: DlrmData
 
     main = "recipes.dlrm.recipe:main"
     export = "recipes.dlrm.export:build"

@@ -12,9 +12,8 @@ from harness.config.job import JobConfig, Needs
 from harness.errors import InputError
 from harness.findings import Finding, Status
 from harness.models.architecture import FAMILY_NAMES, Architecture
-from harness.models.plan.changes import as_arguments, smallest_change
 from harness.models.plan.files import check_files
-from harness.models.plan.memory import Plan, Settings, plan_memory
+from harness.models.plan.memory import Plan, Settings, as_arguments, plan_memory, smallest_change
 from harness.models.plan.slices import place_on
 from harness.models.weights.config import read_architecture
 from harness.models.weights.source import TOKENIZER, Source, find_model
@@ -31,18 +30,18 @@ _PACKAGES = ("numpy", "safetensors", "tokenizers")
 _USABLE_SHARE = 0.9
 
 
-def survey_needs(spec: GptjSpec, config: JobConfig, placement: Placement) -> Needs:
+def model_needs(spec: GptjSpec, config: JobConfig, placement: Placement) -> Needs:
     """The findings report what keeps this from being known. Another slice needs nothing here."""
     try:
-        survey = _survey(spec, config, placement)
-        if spec.plan_for or survey.split().status == "fail":
+        checks = _model_checks(spec, config, placement)
+        if spec.plan_for or checks.split().status == "fail":
             return Needs(packages=_PACKAGES)
-        return survey.needs()
+        return checks.needs()
     except InputError:
         return Needs(packages=_PACKAGES)
 
 
-def survey_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> Iterator[Finding]:
+def model_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> Iterator[Finding]:
     if placement.host_count > 1 and not spec.plan_for:
         yield Finding(
             "recipe.hosts",
@@ -53,28 +52,28 @@ def survey_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> 
             "serve.queue=redis://...",
         )
     try:
-        survey = _survey(spec, config, placement)
+        checks = _model_checks(spec, config, placement)
     except InputError as error:
         fix = "Set recipe.model to the folder or hub name of a GPT-J, CodeGen or GPT-NeoX model"
         yield Finding("recipe.model", "fail", error.message, "There is nothing to serve.", fix)
         return
-    yield survey.description()
-    yield survey.files()
-    yield (split := survey.split())
+    yield checks.description()
+    yield checks.files()
+    yield (split := checks.split())
     if split.status == "ok":
-        yield survey.memory()
+        yield checks.memory()
 
 
-def _survey(spec: GptjSpec, config: JobConfig, placement: Placement) -> _Survey:
+def _model_checks(spec: GptjSpec, config: JobConfig, placement: Placement) -> _ModelChecks:
     source = find_model(spec.model, spec.revision) if spec.model else None
     model = read_architecture(source.folder) if source else TINY
-    return _Survey(
+    return _ModelChecks(
         spec, config, place_on(spec.plan_for) if spec.plan_for else placement, source, model
     )
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _ModelChecks:
     spec: GptjSpec
     config: JobConfig
     placement: Placement
@@ -127,15 +126,15 @@ class _Survey:
         splits = model.splits(devices)
         split = self.settings.tensor_parallel
         if split in splits:
-            copies = "1 copy" if split == devices else f"{devices // split} copies, each"
-            return Finding("recipe.split", "ok", f"{copies} on {plural(split, 'device')}")
+            replicas = "1 replica" if split == devices else f"{devices // split} replicas, each"
+            return Finding("recipe.split", "ok", f"{replicas} on {plural(split, 'device')}")
         sizes = {"device": devices, "head": model.heads, "MLP unit": model.mlp_width}
         uneven = " or ".join(plural(size, noun) for noun, size in sizes.items() if size % split)
         return Finding(
             "recipe.split",
             "fail",
             f"recipe.tensor_parallel={split} does not divide {uneven}",
-            f"Each copy of the model takes that many of the {plural(devices, 'device')}, and "
+            f"Each replica of the model takes that many of the {plural(devices, 'device')}, and "
             f"gives each an equal share of its {plural(model.heads, 'head')}.",
             f"Use recipe.tensor_parallel={' or '.join(map(str, splits))}",
         )

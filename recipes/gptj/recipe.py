@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer
 
 from harness.models.layers import keep_layers
-from harness.models.loading import Cut, Loader, place
+from harness.models.loading import HostWeight, Loader, place
 from harness.models.plan.memory import Settings
 from harness.models.reference import greedy_tokens
 from harness.models.weights.reader import Weights
@@ -53,7 +53,7 @@ def load_runner(
     grid, count = runtime.grid(settings.tensor_parallel), weights.architecture.layers
     loader = _loader(weights, settings, grid.shards)
 
-    def read_layers() -> Iterator[Iterator[Cut]]:
+    def read_layers() -> Iterator[Iterator[HostWeight]]:
         for number in range(count):
             beat()
             yield loader.layer(number)
@@ -61,7 +61,7 @@ def load_runner(
     # The largest tensors go first, while there is most room for their copies on the way.
     outer = place(grid, loader.outer())
     layers = keep_layers(grid, read_layers(), count, settings.offload, offload_folder)
-    shapes = replace(settings.shapes, copies=grid.copies)
+    shapes = replace(settings.shapes, replicas=grid.replicas)
     return ModelRunner(grid, shapes, weights.architecture, outer, layers)
 
 

@@ -21,7 +21,7 @@ from harness.models.weights.tiny import write_tiny
 from harness.paths import cache_folder
 from harness.placement import Placement
 from harness.serving.front.checks import check_serve
-from recipes.gptj.checks import survey_findings, survey_needs
+from recipes.gptj.checks import model_findings, model_needs
 
 
 class GptjSpec(RecipeSpec):
@@ -70,12 +70,12 @@ class GptjSpec(RecipeSpec):
         )
 
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
-        return survey_needs(self, config, placement)
+        return model_needs(self, config, placement)
 
     def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
         if config.runtime.backend == "xla" and config.runtime.mode != "spmd":
             raise ConfigError(f"{self.name} always runs in spmd mode. Leave runtime.mode out.")
-        return [*check_serve(config), *survey_findings(self, config, placement)]
+        return [*check_serve(config), *model_findings(self, config, placement)]
 
     def prepare(self, config: JobConfig, say: Callable[[str], None]) -> dict[str, Any]:
         """Fetch the model, and resolve every default.
@@ -85,8 +85,8 @@ class GptjSpec(RecipeSpec):
         vocabulary       rows of the embedding, before any padding; the tokenizer may have fewer
         eos_ids, bos_id  a list that may be empty; an id or None
         dtype            torch's name: float32, bfloat16 or float16
-        tensor_parallel, copies   their product is the number of devices
-        slots            sequences at once over all copies: a multiple of `copies`
+        tensor_parallel, replicas   their product is the number of devices
+        slots            sequences at once over all replicas: a multiple of `replicas`
         context, prefill_chunk    in tokens; the chunk is at most the context
         offload_folder   where `offload=disk` may write; it need not exist yet
         """
@@ -110,8 +110,8 @@ class GptjSpec(RecipeSpec):
             "dtype": settings.dtype,
             "quantize": self.quantize,
             "tensor_parallel": settings.tensor_parallel,
-            "copies": settings.copies,
-            "slots": settings.shapes.slots * settings.copies,
+            "replicas": settings.replicas,
+            "slots": settings.shapes.slots * settings.replicas,
             "prefill_chunk": settings.prefill_chunk,
             "offload_folder": str(self.offload_path),
         }

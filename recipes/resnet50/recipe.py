@@ -70,10 +70,10 @@ class ResNet50(Task):
         return loss
 
     def evaluation(self) -> Evaluation:
-        return HeldOut(self)
+        return ResNetEvaluation(self)
 
 
-class HeldOut(Evaluation):
+class ResNetEvaluation(Evaluation):
     def __init__(self, task: ResNet50) -> None:
         self._task = task
         self._top1 = self._top5 = self._samples = 0

@@ -26,7 +26,7 @@ _COMPILER_BYTES = 600_000_000
 _HOST_BATCHES = 6
 
 
-class Model(Section):
+class ResNetModel(Section):
     classes: Annotated[int, Field(ge=2, le=1_000_000)] | None
     blocks: Annotated[list[Annotated[int, Field(ge=1, le=64)]], Field(min_length=4, max_length=4)]
 
@@ -56,7 +56,7 @@ class Schedule(Section):
         return rise * self.divisor ** -((step - 1) // steps_per_epoch // self.divide_every)
 
 
-class Data(Section):
+class ResNetData(Section):
     path: Text | None
     fake: Literal["random", "zeros"]
     size: Annotated[int, Field(ge=8, le=4096)]
@@ -65,10 +65,10 @@ class Data(Section):
 
 
 class ResNetSpec(RecipeSpec):
-    model: Model
+    model: ResNetModel
     zero_init_residual: bool
     schedule: Schedule
-    data: Data
+    data: ResNetData
 
     main = "recipes.resnet50.recipe:main"
     export = "recipes.resnet50.export:build"

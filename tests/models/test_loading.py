@@ -5,7 +5,7 @@ import torch
 
 from harness.errors import InputError
 from harness.models.loading import Loader, quantise
-from harness.models.sharding import RULES, cut_axes
+from harness.models.sharding import RULES, shard_axes
 from harness.models.weights.reader import Weights
 from harness.models.weights.tiny import TINY, write_tiny
 from tests.engines import answer, make_runner, order
@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
 
 def test_a_rule_that_matches_nothing_fails():
     with pytest.raises(ValueError, match=r"rule gate\.\* matches none"):
-        cut_axes(TINY.outer_shapes() | TINY.layer_shapes(), RULES | {"gate.*": -1})
+        shard_axes(TINY.outer_shapes() | TINY.layer_shapes(), RULES | {"gate.*": -1})
 
 
 def test_a_vocabulary_that_does_not_divide_is_padded(folder):

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from harness.models.loading import Loader
 from harness.models.reference import plain_logits
 from harness.models.weights.reader import Weights
-from harness.serving.engine.runner import Row
+from harness.serving.engine.runner import BatchRow
 from tests.engines import answer, ids, make_runner, order
 from tests.language_models import CONTEXT, VOCABULARY, pythia_folder, save_model, write_model
 
@@ -39,7 +39,7 @@ def cached_logits(runner):
     """For all of the context: in uneven chunks, then a token at a time."""
     starts, pages = [0, 16, 21, 37, *range(50, CONTEXT + 1)], runner.shapes.pages_of(2)
     rows = [
-        Row(copy=0, pages=pages, start=start, tokens=TOKENS[start:end], wanted=end - start)
+        BatchRow(replica=0, pages=pages, start=start, tokens=TOKENS[start:end], wanted=end - start)
         for start, end in pairwise(starts)
     ]
     return np.concatenate([runner.run([row])[0] for row in rows])

@@ -49,6 +49,6 @@ def test_each_device_holds_its_share(results, devices):
     assert split["cache_bytes"] == [cache] * devices
 
 
-def test_copies_each_hold_the_weights_and_their_own_slots(results):
+def test_replicas_each_hold_the_weights_and_their_own_slots(results):
     for kind in ("weight_bytes", "cache_bytes"):
-        assert results["2 copies"][kind] == 2 * results["2 devices"][kind]
+        assert results["2 replicas"][kind] == 2 * results["2 devices"][kind]

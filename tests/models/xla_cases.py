@@ -11,7 +11,7 @@ CASES = {
     "2 devices": (2, {}),
     "4 devices": (4, {}),
     "8 devices": (8, {}),
-    "2 copies": (4, {"tensor_parallel": 2, "slots": 8}),
+    "2 replicas": (4, {"tensor_parallel": 2, "slots": 8}),
     "cpu offload": (1, {"offload": "cpu"}),
     "disk offload": (2, {"offload": "disk"}),
     "int8": (2, {"quantize": "int8", "dtype": "bfloat16"}),

@@ -156,7 +156,7 @@ def _keys(config_name, *overrides):
 def offered():
     """Sets of words, to which a later version may only add."""
     from harness.cli import COMMANDS
-    from harness.qualify.suite import Case, Suite
+    from harness.qualify.config import Case, Suite
     from harness.serving.http.app import create_app
 
     words = {f"command {name}": _keys(config) for name, config in COMMANDS.items()}

@@ -7,9 +7,9 @@ from scipy import stats
 from harness.config.compose import compose
 from harness.qualify.config import QualifyConfig
 from harness.qualify.judge import judge
-from harness.qualify.noise import GATES, shift
+from harness.qualify.noise import THRESHOLDS, shift
 from harness.qualify.verdicts import Row, failure, overall
-from tests.qualify.figures import CONDITIONS, case, measured
+from tests.qualify.metrics import CONDITIONS, case, measured
 
 STEADY = [100, 100.5, 99.5, 100.2]
 
@@ -20,7 +20,7 @@ def verdicts(baseline, candidate):
 
 
 def noisy_suite(random, slowdown=1.0):
-    """As many cases and repeats as `release` has, with 2% noise on four figures of each."""
+    """As many cases and repeats as `release` has, with 2% noise on four metrics of each."""
     suite = compose("qualify", QualifyConfig, ["suite=release"]).suite
     metrics = ("step_ms", "trace_ms", "compile_s", "peak_rss_mb")
 
@@ -51,7 +51,7 @@ def test_a_slowdown_of_a_tenth_is_caught_and_an_unchanged_suite_is_not():
 @pytest.mark.parametrize("noise", [0.03, 0.04, 0.06])
 def test_a_slowdown_of_the_cap_seldom_passes_at_any_noise(noise):
     samples = np.random.default_rng(0).normal(100, 100 * noise, (1000, 2, 6))
-    found = [shift(list(a), list(1.1 * b), GATES["step_ms"], 30).verdict for a, b in samples]
+    found = [shift(list(a), list(1.1 * b), THRESHOLDS["step_ms"], 30).verdict for a, b in samples]
     assert found.count("passed") <= 60
 
 
@@ -61,7 +61,7 @@ def test_the_detectable_change_is_the_t_tests_bound():
     bound = (
         np.log(after).mean() - np.log(before).mean() - test.confidence_interval(1 - 0.01 / 5).low
     )
-    found = shift(before, after, GATES["step_ms"], comparisons=5)
+    found = shift(before, after, THRESHOLDS["step_ms"], comparisons=5)
     assert math.log1p(found.detectable) == pytest.approx(bound)
 
 
@@ -101,7 +101,7 @@ def test_floor_cap_and_direction(metric, before, after, verdict):
         ({"losses": [2, 1]}, {"losses": [2]}, "wrong result"),
     ],
 )
-def test_exact_figures(before, after, verdict):
+def test_exact_metrics(before, after, verdict):
     assert list(verdicts(case(**before), case(**after)).values()) == [verdict]
 
 

@@ -11,7 +11,7 @@ from harness.qualify.stored import Side
 from harness.qualify.verdicts import Row
 from harness.result import REPORTS, Result
 from tests.browser import browser, loaded, text_of
-from tests.qualify.figures import case, measured
+from tests.qualify.metrics import case, measured
 
 HOSTILE = "<script>alert(1)</script> | *a* _b_ `c` [d](e) ![f](g) &amp; ]]> \\"
 SECRET = "hf_" + "a1" * 17
@@ -20,8 +20,8 @@ SECRET = "hf_" + "a1" * 17
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     def side(step_ms, **environment):
-        figures = case(losses=[3, 2, 1.5], samples={"step_ms": step_ms}, counts={"compiles": 2})
-        return measured({"dlrm": figures}, **environment)
+        metrics = case(losses=[3, 2, 1.5], samples={"step_ms": step_ms}, counts={"compiles": 2})
+        return measured({"dlrm": metrics}, **environment)
 
     rows = [
         Row(case="dlrm", check="run", verdict="passed"),

@@ -14,7 +14,7 @@ from harness.config.keys import override
 from harness.errors import ConfigError, InputError
 from harness.qualify.config import QualifyConfig
 from harness.qualify.stored import read_baseline, write_baseline
-from tests.qualify.figures import case, measured
+from tests.qualify.metrics import case, measured
 from tests.support import run_harness
 
 FORMAT_1 = Path(__file__).with_name("baseline_format_1.json")

@@ -103,12 +103,12 @@ def test_checks_against_eager_after_a_resume_and_through_onnx(tmp_path):
     found = {name: verdict for name, (verdict, _) in verdicts(done).items()}
     checks = ("preflight.run", "dlrm.run", "dlrm.eager", "dlrm.resume", "dlrm.onnx")
     assert found == dict.fromkeys(checks, "passed"), done.text
-    figures = done.result["qualify"]["measured"]["cases"]["dlrm"]
-    assert (figures["conditions"]["train.batch_size"], figures["counts"]["graphs_per_step"]) == (
+    metrics = done.result["qualify"]["measured"]["cases"]["dlrm"]
+    assert (metrics["conditions"]["train.batch_size"], metrics["counts"]["graphs_per_step"]) == (
         16,
         1,
     )
-    assert figures["conditions"]["runtime.compile_cache"] is False
+    assert metrics["conditions"]["runtime.compile_cache"] is False
 
 
 def test_another_environment_takes_turns_with_ours_and_is_left_as_it_was(tmp_path, starts):

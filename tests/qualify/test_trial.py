@@ -8,9 +8,8 @@ import pytest
 from harness.config.compose import compose
 from harness.placement import Placement
 from harness.pod.host_rows import gravest_host
-from harness.qualify.config import QualifyConfig
+from harness.qualify.config import Case, QualifyConfig
 from harness.qualify.runner import Run
-from harness.qualify.suite import Case
 from harness.qualify.trial import Trial
 
 ONE = Placement(device="cpu", reason="", devices=1, processes=1)
@@ -46,7 +45,7 @@ def test_a_cases_own_device_count_sets_its_batch_its_reference_and_its_condition
     assert trial.check("eager").verdict == "wrong result"
     assert "train.batch_size=12" in runner.arguments[0]
     assert runner.arguments[1][-2:] == ["runtime.devices=3", "train.batch_size=12"]
-    assert trial.figures().conditions["devices"] == 3
+    assert trial.metrics().conditions["devices"] == 3
 
 
 @pytest.mark.parametrize(("device", "verdict"), [("cpu", "wrong result"), ("tpu", "passed")])

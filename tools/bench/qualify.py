@@ -34,7 +34,7 @@ def alarms(folder: Path) -> None:
     runs = [qualify(folder / "run", *UNCHANGED, f"baseline={folder}/baseline") for _ in range(RUNS)]
     noisy = Counter(r["verdict"] for run in runs for r in run["verdicts"] if "change" in r)
     raised = sum(run["verdict"] not in ("passed", "inconclusive") for run in runs)
-    header("Runs against one baseline", "False alarms", "Verdicts on noisy figures")
+    header("Runs against one baseline", "False alarms", "Verdicts on noisy metrics")
     row(RUNS, raised, ", ".join(f"{count} {verdict}" for verdict, count in noisy.most_common()))
 
 

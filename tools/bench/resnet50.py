@@ -56,12 +56,12 @@ def baseline_rank(index: int, options: argparse.Namespace) -> None:
             xm.add_step_closure(mark, (loss,))
     (warm_at, warm_compiles), (ended_at, compiles) = marks[-2:]
     assert compiles == warm_compiles, "the baseline compiled during the timed steps"
-    figures = {
+    timings = {
         "steady_at": next(at for at, count in marks if count == compiles),
         "step_ms": 1000 * (ended_at - warm_at) / options.steps,
         "compiles": compiles,
     }
-    options.baseline.write_text(json.dumps(figures))
+    options.baseline.write_text(json.dumps(timings))
 
 
 def run(*arguments: str) -> None:
@@ -76,8 +76,8 @@ def run(*arguments: str) -> None:
 def measure_baseline(folder: Path) -> dict[str, float]:
     started, path = time.time(), folder / "baseline.json"
     run(__file__, *sys.argv[1:], f"--baseline={path}")
-    figures = json.loads(path.read_text())
-    return figures | {"first_step_s": figures["steady_at"] - started}
+    timings = json.loads(path.read_text())
+    return timings | {"first_step_s": timings["steady_at"] - started}
 
 
 def measure_ours(folder: Path, options: argparse.Namespace, backend: str) -> dict[str, float]:

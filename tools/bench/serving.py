@@ -25,7 +25,7 @@ CLIENTS = 16
 VARIANTS = {
     "plain": [],
     "sharded over 2 devices": ["runtime.devices=2"],
-    "2 copies": ["runtime.devices=2", "recipe.tensor_parallel=1"],
+    "2 replicas": ["runtime.devices=2", "recipe.tensor_parallel=1"],
     "`offload=cpu`": ["recipe.offload=cpu"],
     "`offload=disk`": ["recipe.offload=disk"],
     "`quantize=int8`": ["recipe.quantize=int8"],

@@ -1,11 +1,14 @@
-"""The memory that the engine will take, from the model's sizes alone."""
+"""The memory that the engine will take, and the smallest change with which a model fits."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
 from math import prod
+from typing import Any
 
 from harness.models.architecture import Architecture, Shape
 from harness.models.shapes import PAGE, Shapes, pages_for
-from harness.models.sharding import cut_axes
+from harness.models.sharding import shard_axes
 from harness.models.weights.stored import FLOAT_BYTES
 from harness.preflight.checks.resources import PROCESS_BYTES
 
@@ -15,6 +18,9 @@ _VISITING_LAYERS = 2
 # Host memory of the compiler, and of the programs for one batch shape.
 _COMPILER_BYTES = 150_000_000
 _BUCKET_BYTES = 10_000_000
+Change = dict[str, Any]
+
+_SHORTEST_CONTEXT = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,12 +37,12 @@ class Settings:
     prefill_chunk: int
 
     @property
-    def copies(self) -> int:
+    def replicas(self) -> int:
         return self.devices // self.tensor_parallel
 
     @property
     def shapes(self) -> Shapes:
-        slots = -(-self.slots // self.copies)
+        slots = -(-self.slots // self.replicas)
         return Shapes(slots=slots, context=self.context, chunk=self.prefill_chunk)
 
 
@@ -91,7 +97,7 @@ def plan_memory(model: Architecture, settings: Settings) -> Plan:
 
 def _blocks(model: Architecture, shapes: dict[str, Shape], shards: int) -> dict[str, Shape]:
     """What one device holds of each tensor."""
-    axes = cut_axes(model.outer_shapes() | model.layer_shapes())
+    axes = shard_axes(model.outer_shapes() | model.layer_shapes())
     blocks = {}
     for name, shape in shapes.items():
         sizes = list(shape)
@@ -127,3 +133,39 @@ def _step_bytes(model: Architecture, settings: Settings) -> int:
         block += sum(map(prod, model.layer_shapes().values()))
     head = (2 * tokens + (model.width if narrow else 0)) * model.vocabulary
     return max(block, head) // shards * _FLOAT
+
+
+def smallest_change(
+    model: Architecture, settings: Settings, fits: Callable[[Plan], bool]
+) -> Change | None:
+    """Empty if it fits as it is, and None if nothing helps.
+
+    A key is changed only if those before it cannot make it fit, and then as little as possible.
+    The order is by what is given up: nothing, some precision, throughput, more precision, most of
+    the speed, and at last the long prompts, which would be refused.
+    """
+    options: dict[str, list[Any]] = {
+        "tensor_parallel": [
+            split for split in model.splits(settings.devices) if split > settings.tensor_parallel
+        ],
+        "dtype": ["bfloat16"] if settings.dtype == "float32" else [],
+        "slots": list(_halves(settings.slots, 1)),
+        "quantize": [] if settings.quantize else ["int8"],
+        "offload": {None: ["cpu", "disk"], "cpu": ["disk"]}.get(settings.offload, []),
+        "context": list(_halves(settings.context, _SHORTEST_CONTEXT)),
+    }
+    keys = list(reversed(options))
+    for values in product(*([None, *options[key]] for key in keys)):
+        change = {key: value for key, value in zip(keys, values, strict=True) if value}
+        if fits(plan_memory(model, replace(settings, **change))):
+            return dict(reversed(change.items()))
+    return None
+
+
+def as_arguments(change: Change) -> str:
+    return " ".join(f"recipe.{key}={value}" for key, value in change.items())
+
+
+def _halves(size: int, least: int) -> Iterator[int]:
+    while (size := size // 2) >= least:
+        yield size

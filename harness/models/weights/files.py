@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from harness.errors import InputError
 from harness.models.weights.config import read_json
 from harness.models.weights.pickled import read_pickled
-from harness.models.weights.stored import Stored
+from harness.models.weights.stored import StoredTensor
 
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 # In transformers' order of preference.
@@ -58,9 +58,9 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def read_headers(folder: Path) -> dict[str, Stored]:
+def read_headers(folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of the checkpoint, by the name that it has there. No weight is read."""
-    tensors: dict[str, Stored] = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
         try:
             with path.open("rb") as file:
@@ -72,7 +72,7 @@ def read_headers(folder: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _read_safetensors(path: Path) -> dict[str, Stored]:
+def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     # The library validates the header against the file, but does not tell the offsets.
     try:
         safe_open(path, framework="numpy")
@@ -82,7 +82,7 @@ def _read_safetensors(path: Path) -> dict[str, Stored]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     return {
-        name: Stored(
+        name: StoredTensor(
             path=path,
             dtype=_DTYPES.get(entry["dtype"], entry["dtype"]),
             shape=tuple(entry["shape"]),

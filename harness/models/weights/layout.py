@@ -6,7 +6,7 @@ from pathlib import Path
 from harness.errors import InputError
 from harness.models.architecture import FAMILY_NAMES, Architecture, Family, Shape
 from harness.models.weights.files import read_headers
-from harness.models.weights.stored import FLOAT_BYTES, Stored
+from harness.models.weights.stored import FLOAT_BYTES, StoredTensor
 from harness.units import plural
 
 # In the order of NeoX's fused matrix.
@@ -84,7 +84,7 @@ def match_names(model: Architecture, present: Collection[str], where: object) ->
     return names
 
 
-def locate(folder: Path, model: Architecture) -> dict[str, Stored]:
+def locate(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
     """Where each canonical tensor is, checked for shape, type and the length of its file."""
     headers, shapes = read_headers(folder), model.shapes()
     located = {}

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from harness.models.weights.stored import Stored
+from harness.models.weights.stored import StoredTensor
 
 ZIP_MAGIC = b"PK\x03\x04"
 # Files from before torch 1.6 are five pickles, of which this number is the first, then the data.
@@ -52,7 +52,7 @@ _ELEMENTS = {
 }
 
 
-class _Notes(pickle.Unpickler):
+class _IndexUnpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.storages: dict[str, _Storage] = {}
@@ -75,7 +75,7 @@ class _Notes(pickle.Unpickler):
         return self.storages.setdefault(key, _Storage(key, element, int(count) * element.size))
 
 
-def read_pickled(path: Path) -> dict[str, Stored]:
+def read_pickled(path: Path) -> dict[str, StoredTensor]:
     """Raises `ValueError` for a file that is damaged or holds more than tensors."""
     with path.open("rb") as file:
         read: Callable[..., tuple[Any, dict[str, int]]]
@@ -94,14 +94,14 @@ def read_pickled(path: Path) -> dict[str, Stored]:
             raise ValueError(f"it is cut short or damaged ({error!r:.100})") from error
 
 
-def _locate(path: Path, tensor: _Tensor, start: int) -> Stored:
+def _locate(path: Path, tensor: _Tensor, start: int) -> StoredTensor:
     numbers = (tensor.first, *tensor.shape, *tensor.strides)
     if len(tensor.shape) != len(tensor.strides) or any(
         type(n) is not int or n < 0 for n in numbers
     ):
         raise ValueError("it is damaged (a tensor has no valid shape)")
     element = tensor.storage.element
-    return Stored(
+    return StoredTensor(
         path=path,
         dtype=element.dtype,
         shape=tuple(tensor.shape),
@@ -116,7 +116,7 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
         if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
             raise ValueError("it was compressed after torch.save wrote it, so it cannot be mapped")
         with archive.open(members["data.pkl"]) as contents:
-            notes = _Notes(contents)
+            notes = _IndexUnpickler(contents)
             state = notes.load()
     starts = {}
     for key in notes.storages:
@@ -127,11 +127,11 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
 
 
 def _read_old(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
-    magic, _version, _system = (_Notes(file).load() for _ in range(3))
+    magic, _version, _system = (_IndexUnpickler(file).load() for _ in range(3))
     if magic != _OLD_MAGIC:
         raise ValueError("torch.save did not write it")
-    notes = _Notes(file)
-    state, keys = notes.load(), _Notes(file).load()
+    notes = _IndexUnpickler(file)
+    state, keys = notes.load(), _IndexUnpickler(file).load()
     starts, position = {}, file.tell()
     for key in keys:
         starts[key] = position + 8  # after its count of elements

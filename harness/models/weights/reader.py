@@ -7,7 +7,7 @@ import torch
 
 from harness.models.weights.config import CODEGEN_BLOCKS, read_architecture
 from harness.models.weights.layout import PROJECTIONS, locate, module_of
-from harness.models.weights.stored import Stored
+from harness.models.weights.stored import StoredTensor
 
 _CODEGEN_ORDER = ("query", "value", "key")
 
@@ -76,7 +76,7 @@ class Weights:
         return torch.cat([rows[:, pairs], rows[:, model.rotary_size :]], dim=1)
 
 
-def _map(stored: Stored) -> torch.Tensor:
+def _map(stored: StoredTensor) -> torch.Tensor:
     """The mapping lasts as long as the tensor and its views. Writes do not reach the file."""
     lead = stored.offset % mmap.ALLOCATIONGRANULARITY
     with stored.path.open("rb") as file:

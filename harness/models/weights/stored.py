@@ -10,7 +10,7 @@ FLOAT_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stored:
+class StoredTensor:
     path: Path
     dtype: str
     shape: Shape

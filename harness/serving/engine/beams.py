@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.models.shapes import PAGE
-from harness.serving.engine.runner import Logits, Row
+from harness.serving.engine.runner import BatchRow, Logits
 from harness.serving.engine.sampling import largest, log_softmax
 from harness.serving.engine.sequence import Generation
 from harness.serving.wire import Beam, Submit, Token, Update
@@ -26,11 +26,11 @@ class BeamSearch(Generation):
         self._running: list[_Hypothesis] = []
         self._finished: list[Beam] = []
 
-    def place(self, copy: int, slots: list[list[int]]) -> None:
-        super().place(copy, slots)
+    def place(self, replica: int, slots: list[list[int]]) -> None:
+        super().place(replica, slots)
         self._running = [_Hypothesis([], 0.0, 0, slots[0])]
 
-    def _decoding_rows(self) -> list[Row]:
+    def _decoding_rows(self) -> list[BatchRow]:
         return [self._row(beam.pages, [beam.tokens[-1].id]) for beam in self._running]
 
     def _extend(self, logits: list[Logits]) -> Update | None:

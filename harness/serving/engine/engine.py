@@ -42,7 +42,7 @@ class Engine:
         for sequence, rows in zip(sequences, batches, strict=True):
             update = sequence.advance(rows, list(islice(logits, len(rows))))
             while sequence.forks:
-                self._runner.copy_page(sequence.copy, *sequence.forks.pop())
+                self._runner.copy_page(sequence.replica, *sequence.forks.pop())
             if update:
                 updates.append(update)
                 if update.finish:

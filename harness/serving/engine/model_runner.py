@@ -12,19 +12,19 @@ from torch import Tensor
 
 from harness.models import model
 from harness.models.architecture import Architecture
-from harness.models.attention import attend_with_cache
-from harness.models.shapes import PAGE, Shape, Shapes
+from harness.models.model import attend_with_cache
+from harness.models.shapes import PAGE, Bucket, Shapes
 from harness.runtime.grid import REPLICAS, SHARDS, Grid, Layout
 from harness.runtime.protocol import Tensors
-from harness.serving.engine.runner import Logits, Row
+from harness.serving.engine.runner import BatchRow, Logits
 
-# Activations inside attention, and the cache: rows by copy and heads by shard.
+# Activations inside attention, and the cache: rows by replica and heads by shard.
 _BY_HEAD: Layout = (REPLICAS, SHARDS)
 _CACHE = {"keys": _BY_HEAD, "values": _BY_HEAD}
 # What the embedding's program works out once for all layers.
 _CONTEXT: dict[str, Layout] = {
-    "turns": (REPLICAS, None, None),
-    "cells": (REPLICAS,),
+    "cos_sin": (REPLICAS, None, None),
+    "kv_slots": (REPLICAS,),
     "pages": (REPLICAS, None),
     "visible": (REPLICAS, None, None),
 }
@@ -52,10 +52,10 @@ class ModelRunner:
             for _ in range(self.architecture.layers)
         ]
         angles = model.rotary_angles(self.architecture, torch.arange(shapes.context))
-        turns = torch.stack([angles.cos(), angles.sin()], dim=1)
+        cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1)
         self._start = {
             "embedding": self.outer["embedding"],
-            "turns": grid.put([turns], (None,) * 3),
+            "cos_sin": grid.put([cos_sin], (None,) * 3),
         }
         self._embed = grid.compile(self._embed_step, _HIDDEN | _CONTEXT)
         self._block = grid.compile(self._block_step, _HIDDEN | _CACHE)
@@ -70,52 +70,52 @@ class ModelRunner:
             hidden = self._forward(shape, {}, first)
             self._logits(hidden, None)
             if shape.tokens > 1:
-                self._logits(hidden, [0] * self.shapes.copies)
+                self._logits(hidden, [0] * self.shapes.replicas)
             beat()
         self.copy_page(0, self.shapes.spare_page, self.shapes.spare_page)
 
-    def run(self, rows: Sequence[Row]) -> list[Logits]:
-        copies = [row.copy for row in rows]
+    def run(self, rows: Sequence[BatchRow]) -> list[Logits]:
+        replicas = [row.replica for row in rows]
         shape = self.shapes.fitting(
-            max(map(copies.count, set(copies))),
+            max(map(replicas.count, set(replicas))),
             max(len(row.tokens) for row in rows),
             max(row.start + len(row.tokens) for row in rows),
         )
-        placed = {(row.copy, copies[:i].count(row.copy)): row for i, row in enumerate(rows)}
+        placed = {(row.replica, replicas[:i].count(row.replica)): row for i, row in enumerate(rows)}
         hidden = self._forward(shape, placed, self.layers)
         wanted = max(row.wanted for row in rows)
         if not wanted:
             self.grid.wait()
             return [np.empty((0, self.architecture.vocabulary), np.float32) for _ in rows]
         if wanted == 1 and shape.tokens > 1:
-            lasts = {row.copy: len(row.tokens) - 1 for row in rows}
-            logits = self._logits(hidden, [lasts.get(c, 0) for c in range(self.shapes.copies)])
-            return [logits[row.copy, : row.wanted] for row in rows]
+            lasts = {row.replica: len(row.tokens) - 1 for row in rows}
+            logits = self._logits(hidden, [lasts.get(c, 0) for c in range(self.shapes.replicas)])
+            return [logits[row.replica, : row.wanted] for row in rows]
         logits = self._logits(hidden, None)
         ends = [number * shape.tokens + len(row.tokens) for (_, number), row in placed.items()]
-        return [logits[r.copy, end - r.wanted : end] for r, end in zip(rows, ends, strict=True)]
+        return [logits[r.replica, end - r.wanted : end] for r, end in zip(rows, ends, strict=True)]
 
-    def copy_page(self, copy: int, source: int, target: int) -> None:
-        pages = np.full((self.shapes.copies, 2, 1), self.shapes.spare_page)
-        pages[copy, :, 0] = source, target
-        inputs = {"cells": self._put(pages * PAGE + np.arange(PAGE))}
+    def copy_page(self, replica: int, source: int, target: int) -> None:
+        pages = np.full((self.shapes.replicas, 2, 1), self.shapes.spare_page)
+        pages[replica, :, 0] = source, target
+        inputs = {"kv_slots": self._put(pages * PAGE + np.arange(PAGE))}
         for cache in self.caches:
             self._fork(cache, inputs)
 
     def _forward(
-        self, shape: Shape, rows: dict[tuple[int, int], Row], layers: Iterable[Tensors]
+        self, shape: Bucket, rows: dict[tuple[int, int], BatchRow], layers: Iterable[Tensors]
     ) -> Tensor:
-        """`rows` is by copy and by number within it. The rest of the batch is padding."""
-        batch, spare = (self.shapes.copies, shape.rows), self.shapes.spare_page
-        # For each token: its id, its position, and its cell in the cache.
+        """`rows` is by replica and by number within it. The rest of the batch is padding."""
+        batch, spare = (self.shapes.replicas, shape.rows), self.shapes.spare_page
+        # For each token: its id, its position, and its KV slot in the cache.
         tokens = np.tile([0, 0, spare * PAGE], (*batch, shape.tokens, 1))
         pages = np.full((*batch, shape.pages), spare)
         for at, row in rows.items():
             pages[at] = row.pages[: shape.pages]
             positions = row.start + np.arange(len(row.tokens))
-            cells = pages[at][positions // PAGE] * PAGE + positions % PAGE
-            tokens[at][: len(cells)] = np.stack([row.tokens, positions, cells], axis=1)
-            tokens[at][len(cells) :, 1] = positions[-1]
+            kv_slots = pages[at][positions // PAGE] * PAGE + positions % PAGE
+            tokens[at][: len(kv_slots)] = np.stack([row.tokens, positions, kv_slots], axis=1)
+            tokens[at][len(kv_slots) :, 1] = positions[-1]
         inputs = {"pages": self._put(pages)}
         inputs |= self._embed(self._start, {"tokens": self._put(tokens), **inputs})
         for weights, cache in zip(layers, self.caches, strict=False):
@@ -125,26 +125,26 @@ class ModelRunner:
         return inputs["hidden"]
 
     def _logits(self, hidden: Tensor, picks: list[int] | None) -> Logits:
-        """[copies, tokens, vocabulary]: for every token, or for the one that each copy picks."""
+        """Return [replicas, tokens, vocabulary], for all tokens or for each replica's pick."""
         inputs = {"hidden": hidden}
         if picks:
             inputs["picks"] = self._put(np.array(picks)[:, None])
         logits = self.grid.fetch(self._head(self.outer, inputs)["logits"]).numpy()
-        return logits.reshape(self.shapes.copies, -1, logits.shape[-1])[
+        return logits.reshape(self.shapes.replicas, -1, logits.shape[-1])[
             ..., : self.architecture.vocabulary
         ]
 
-    def _put(self, by_copy: np.ndarray) -> Tensor:
-        layout = (REPLICAS,) + (None,) * (by_copy.ndim - 2)
-        return self.grid.put(list(torch.from_numpy(by_copy)), layout)
+    def _put(self, by_replica: np.ndarray) -> Tensor:
+        layout = (REPLICAS,) + (None,) * (by_replica.ndim - 2)
+        return self.grid.put(list(torch.from_numpy(by_replica)), layout)
 
     def _embed_step(self, state: Tensors, inputs: Tensors) -> Tensors:
-        tokens, positions, cells = inputs["tokens"].unbind(-1)
+        tokens, positions, kv_slots = inputs["tokens"].unbind(-1)
         everywhere = torch.arange(inputs["pages"].shape[1] * PAGE, device=tokens.device)
         return {
             "hidden": model.embed(state, tokens.flatten()),
-            "turns": state["turns"].index_select(0, positions.flatten()),
-            "cells": cells.flatten(),
+            "cos_sin": state["cos_sin"].index_select(0, positions.flatten()),
+            "kv_slots": kv_slots.flatten(),
             "visible": everywhere <= positions[..., None],
         }
 
@@ -171,10 +171,13 @@ class ModelRunner:
         return {"logits": model.head(self.architecture, state, hidden)}
 
     def _fork_step(self, state: Tensors, inputs: Tensors) -> Tensors:
-        def fork(cells: Tensor, *caches: Tensor) -> list[Tensor]:
-            return [c.index_copy_(0, cells[1], c.index_select(0, cells[0])) for c in caches]
+        def fork(kv_slots: Tensor, *caches: Tensor) -> list[Tensor]:
+            return [c.index_copy_(0, kv_slots[1], c.index_select(0, kv_slots[0])) for c in caches]
 
-        arguments = [(inputs["cells"], (REPLICAS, None)), *((state[n], _BY_HEAD) for n in _CACHE)]
+        arguments = [
+            (inputs["kv_slots"], (REPLICAS, None)),
+            *((state[n], _BY_HEAD) for n in _CACHE),
+        ]
         _update_cache(state, self.grid.on_each_device(fork, arguments, [_BY_HEAD] * 2))
         return {}
 

@@ -13,11 +13,11 @@ Logits = NDArray[np.float32]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class BatchRow:
     """Tokens to add to one sequence's cache."""
 
-    copy: int
-    # The sequence's pages in that copy's cache, in the order of their positions.
+    replica: int
+    # The sequence's pages in that replica's cache, in the order of their positions.
     pages: list[int]
     # The position of the first token.
     start: int
@@ -29,7 +29,7 @@ class Row:
 class Runner(Protocol):
     shapes: Shapes
 
-    def run(self, rows: Sequence[Row]) -> list[Logits]:
-        """[wanted, vocabulary] for each row. Every row has one token, or each copy one row."""
+    def run(self, rows: Sequence[BatchRow]) -> list[Logits]:
+        """[wanted, vocabulary] for each row. Every row has one token, or each replica one row."""
 
-    def copy_page(self, copy: int, source: int, target: int) -> None: ...
+    def copy_page(self, replica: int, source: int, target: int) -> None: ...

@@ -7,7 +7,7 @@ from harness.serving.engine.sequence import Generation
 class Scheduler:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
-        self._free = [list(range(shapes.slots)) for _ in range(shapes.copies)]
+        self._free = [list(range(shapes.slots)) for _ in range(shapes.replicas)]
         # By id, in order of arrival.
         self._waiting: dict[int, Generation] = {}
         self._running: dict[int, Generation] = {}
@@ -23,13 +23,13 @@ class Scheduler:
     def remove(self, sequence_id: int) -> None:
         self._waiting.pop(sequence_id, None)
         if sequence := self._running.pop(sequence_id, None):
-            self._free[sequence.copy] += self._held.pop(sequence_id)
+            self._free[sequence.replica] += self._held.pop(sequence_id)
 
     def to_prefill(self) -> list[Generation]:
-        """In each copy, the oldest sequence that has not yet read its prompt."""
+        """In each replica, the oldest sequence that has not yet read its prompt."""
         self._admit()
         prefilling = [sequence for sequence in self._running.values() if sequence.prefilling]
-        return list({sequence.copy: sequence for sequence in reversed(prefilling)}.values())
+        return list({sequence.replica: sequence for sequence in reversed(prefilling)}.values())
 
     def to_decode(self) -> list[Generation]:
         return [sequence for sequence in self._running.values() if not sequence.prefilling]
@@ -41,7 +41,7 @@ class Scheduler:
             order, free = sequence.order, max(self._free, key=len)
             if len(free) < order.beams:
                 return
-            copy = self._free.index(free)
+            replica = self._free.index(free)
             self._held[order.id] = [free.pop() for _ in range(order.beams)]
-            sequence.place(copy, [self._shapes.pages_of(slot) for slot in self._held[order.id]])
+            sequence.place(replica, [self._shapes.pages_of(slot) for slot in self._held[order.id]])
             self._running[order.id] = self._waiting.pop(order.id)

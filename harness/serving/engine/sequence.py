@@ -1,6 +1,6 @@
 """One submitted sequence, from its prompt to its last token."""
 
-from harness.serving.engine.runner import Logits, Row
+from harness.serving.engine.runner import BatchRow, Logits
 from harness.serving.engine.sampling import NoToken, Sampler, log_softmax, require_finite
 from harness.serving.wire import Submit, Token, Update
 
@@ -11,7 +11,7 @@ Fork = tuple[int, int]
 class Generation:
     def __init__(self, order: Submit, vocabulary: int) -> None:
         self.order = order
-        self.copy = 0
+        self.replica = 0
         self.forks: list[Fork] = []
         # The pages of each slot that it holds.
         self._slots: list[list[int]] = []
@@ -26,10 +26,10 @@ class Generation:
     def prefilling(self) -> bool:
         return self._cached < len(self._given)
 
-    def place(self, copy: int, slots: list[list[int]]) -> None:
-        self.copy, self._slots = copy, slots
+    def place(self, replica: int, slots: list[list[int]]) -> None:
+        self.replica, self._slots = replica, slots
 
-    def rows(self, chunk: int) -> list[Row]:
+    def rows(self, chunk: int) -> list[BatchRow]:
         """What to run next."""
         if not self.prefilling:
             return self._decoding_rows()
@@ -38,7 +38,7 @@ class Generation:
         wanted = len(tokens) if self.order.prompt_logprobs else int(is_last)
         return [self._row(self._slots[0], tokens, wanted)]
 
-    def advance(self, rows: list[Row], logits: list[Logits]) -> Update | None:
+    def advance(self, rows: list[BatchRow], logits: list[Logits]) -> Update | None:
         """Take in the results of `rows`. None if there is nothing to tell yet."""
         scoring = self.prefilling and self.order.prompt_logprobs
         self._cached += len(rows[0].tokens)
@@ -59,10 +59,12 @@ class Generation:
             return (update or Update(id=self.order.id)).model_copy(update={"prompt": self._scored})
         return update
 
-    def _row(self, pages: list[int], tokens: list[int], wanted: int = 1) -> Row:
-        return Row(copy=self.copy, pages=pages, start=self._cached, tokens=tokens, wanted=wanted)
+    def _row(self, pages: list[int], tokens: list[int], wanted: int = 1) -> BatchRow:
+        return BatchRow(
+            replica=self.replica, pages=pages, start=self._cached, tokens=tokens, wanted=wanted
+        )
 
-    def _decoding_rows(self) -> list[Row]:
+    def _decoding_rows(self) -> list[BatchRow]:
         return [self._row(self._slots[0], self._generated[-1:])]
 
     def _score_prompt(self, start: int, logits: Logits) -> None:

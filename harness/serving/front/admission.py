@@ -7,9 +7,8 @@ from harness.config.serve import ServeConfig
 from harness.serving.front.completion import Completion
 from harness.serving.front.dispatcher import Dispatcher
 from harness.serving.front.metrics import Metrics
-from harness.serving.front.queues.base import Queue
-from harness.serving.front.queues.embedded import EmbeddedQueue
-from harness.serving.front.request import Model, Request, ServingError, invalid
+from harness.serving.front.queues.base import EmbeddedQueue, Queue
+from harness.serving.front.request import ModelInfo, Request, ServingError, invalid
 from harness.serving.front.text import load_tokenizer
 
 _SHUTTING_DOWN = "The server is shutting down."
@@ -18,7 +17,7 @@ _SHUTTING_DOWN = "The server is shutting down."
 class Front:
     """Used from the event loop only."""
 
-    def __init__(self, config: ServeConfig, model: Model) -> None:
+    def __init__(self, config: ServeConfig, model: ModelInfo) -> None:
         self.config = config
         self.model = model
         self.tokenizer = load_tokenizer(model.folder)
@@ -27,16 +26,16 @@ class Front:
         self.draining = False
         self.open: set[Completion] = set()
         self.metrics = metrics = Metrics()
-        metrics.ready.set_function(lambda: self.trouble is None)
+        metrics.ready.set_function(lambda: self.unavailable is None)
         metrics.running.set_function(lambda: min(len(self.dispatcher), model.slots))
         metrics.waiting.set_function(lambda: max(len(self.dispatcher) - model.slots, 0))
 
     @property
-    def trouble(self) -> str | None:
+    def unavailable(self) -> str | None:
         """Why `/health` says 503."""
         if self.draining:
             return _SHUTTING_DOWN
-        return self.queue.trouble if self.dispatcher.ready else "The engine is starting."
+        return self.queue.unavailable if self.dispatcher.ready else "The engine is starting."
 
     async def encode(self, texts: list[str], special: bool = False) -> list[list[int]]:
         """On a thread, because a long text would hold up every stream."""
@@ -79,7 +78,7 @@ class Front:
             self.metrics.ended(completion)
 
 
-def _open_queue(config: ServeConfig, model: Model, dispatcher: Dispatcher) -> Queue:
+def _open_queue(config: ServeConfig, model: ModelInfo, dispatcher: Dispatcher) -> Queue:
     if config.queue is None:
         return EmbeddedQueue(dispatcher, config.max_waiting)
     from harness.serving.front.queues.shared import SharedQueue

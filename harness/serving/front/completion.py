@@ -11,8 +11,8 @@ from functools import partial
 
 from tokenizers import Tokenizer
 
+from harness.serving.front.dispatcher import Sequence
 from harness.serving.front.request import Request, ServingError
-from harness.serving.front.sequence import Sequence
 from harness.serving.front.text import Decoder, StopFilter
 from harness.serving.wire import Beam, Submit, Token, Update
 
@@ -21,16 +21,16 @@ _COLDEST = 1e-5
 
 
 @dataclass(frozen=True)
-class Piece:
+class Delta:
     """One more token of a choice. `token` is None only where no token was asked for."""
 
     choice: "Choice"
     token: Token | None
-    # What may be shown now. The pieces' texts add up to the choice's.
+    # What may be shown now. The deltas' texts add up to the choice's.
     text: str
     # Where the token's own text begins in the choice's.
     offset: int
-    # With the last piece: "length", "eos" or "stop", which is a stop string.
+    # With the last delta: "length", "eos" or "stop", which is a stop string.
     finish: str | None
 
 
@@ -45,7 +45,7 @@ class Choice:
         self.seed = seed
         # If they were asked for: every token of the prompt, the first without a log-probability.
         self.prompt_tokens: list[Token] = []
-        self.pieces: list[Piece] = []
+        self.deltas: list[Delta] = []
         self.text = ""
         self.finish: str | None = None
         self._decoded = 0
@@ -54,28 +54,28 @@ class Choice:
 
     @property
     def tokens(self) -> list[Token]:
-        return [piece.token for piece in self.pieces if piece.token]
+        return [delta.token for delta in self.deltas if delta.token]
 
     @property
     def mean_logprob(self) -> float:
         return sum(token.logprob or 0 for token in self.tokens) / max(1, len(self.tokens))
 
-    def extend(self, tokens: list[Token], finish: str | None) -> list[Piece]:
+    def extend(self, tokens: list[Token], finish: str | None) -> list[Delta]:
         """`finish` is the engine's, and comes with the last of `tokens`."""
-        known = len(self.pieces)
+        known = len(self.deltas)
         if finish and not tokens:
             self._add(None, finish)
         for number, token in enumerate(tokens, 1):
             if not self.finish:
                 self._add(token, finish if number == len(tokens) else None)
-        return self.pieces[known:]
+        return self.deltas[known:]
 
     def _add(self, token: Token | None, finish: str | None) -> None:
         decoded = self._decoder.add(token.id) if token and finish != "stop" else ""
         decoded += self._decoder.flush() if finish else ""
         text = self._filter.add(decoded, last=finish is not None)
         self.finish = "stop" if self._filter.stopped else "eos" if finish == "stop" else finish
-        self.pieces.append(Piece(self, token, text, self._decoded, self.finish))
+        self.deltas.append(Delta(self, token, text, self._decoded, self.finish))
         self._decoded += len(decoded)
         self.text += text
 
@@ -92,7 +92,7 @@ class Completion:
         self.started = time.monotonic()
         self.first_token_at: float | None = None
         self._cancel = cancel
-        self._pieces: asyncio.Queue[Piece | None] = asyncio.Queue()
+        self._deltas: asyncio.Queue[Delta | None] = asyncio.Queue()
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
         # A prompt gets the same samples alone as in a list, and new ones if it is there twice.
         drawn: Counter[tuple[int, ...]] = Counter()
@@ -114,15 +114,15 @@ class Completion:
     def new_tokens(self) -> int:
         return sum(len(choice.tokens) for choice in self.choices)
 
-    async def pieces(self) -> AsyncIterator[Piece]:
-        while piece := await self._pieces.get():
-            yield piece
+    async def deltas(self) -> AsyncIterator[Delta]:
+        while delta := await self._deltas.get():
+            yield delta
         if self.error:
             raise self.error
 
     async def ranked(self) -> list[list[Choice]]:
         """Once all have ended: the choices of each prompt, the best first if they compete."""
-        async for _ in self.pieces():
+        async for _ in self.deltas():
             pass
         size = len(self.choices) // len(self.request.prompts)
         groups = [self.choices[at : at + size] for at in range(0, len(self.choices), size)]
@@ -135,13 +135,13 @@ class Completion:
         return [choice for group in await self.ranked() for choice in group[: self.request.n]]
 
     def end(self, error: ServingError | None = None) -> None:
-        """Free every slot, and let whoever reads the pieces come to their end."""
+        """Free every slot, and let whoever reads the deltas come to their end."""
         if not self.finished:
             self.error = self.error or error
         for sequence in self.sequences:
             if not sequence.done:
                 self._cancel(sequence)
-        self._pieces.put_nowait(None)
+        self._deltas.put_nowait(None)
 
     def _add_sequence(self, prompt_index: int, seed: int, tokenizer: Tokenizer) -> None:
         request, first = self.request, len(self.choices)
@@ -175,8 +175,8 @@ class Completion:
             self.first_token_at = self.first_token_at or time.monotonic()
         news: list[Beam | Update] = [*update.beams] or [update]
         for choice, made in zip(choices, news, strict=False):
-            for piece in choice.extend(made.tokens, made.finish):
-                self._pieces.put_nowait(piece)
+            for delta in choice.extend(made.tokens, made.finish):
+                self._deltas.put_nowait(delta)
         if choices[0].finish:
             if not update.finish:  # a stop string, of which the engine knows nothing
                 self._cancel(self.sequences[number])

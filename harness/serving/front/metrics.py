@@ -62,12 +62,12 @@ class Metrics:
 
     def summary(self) -> dict[str, float]:
         """Rates are over the time in which a request was open."""
-        figures: dict[str, float] = {"requests": 0, **self._totals}
+        summary: dict[str, float] = {"requests": 0, **self._totals}
         if self._totals["generated_tokens"]:
-            figures["tokens_per_s"] = self._totals["generated_tokens"] / self._busy_s
-            figures["requests_per_s"] = self._totals["requests_completed"] / self._busy_s
+            summary["tokens_per_s"] = self._totals["generated_tokens"] / self._busy_s
+            summary["requests_per_s"] = self._totals["requests_completed"] / self._busy_s
         for name, recent in self._recent.items():
             ordered = sorted(recent)
             for percent in (50, 95, 99) if ordered else ():
-                figures[f"{name}_p{percent}_ms"] = 1000 * ordered[len(ordered) * percent // 100]
-        return figures
+                summary[f"{name}_p{percent}_ms"] = 1000 * ordered[len(ordered) * percent // 100]
+        return summary

@@ -25,7 +25,7 @@ def invalid(message: str, param: str | None = None) -> ServingError:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class ModelInfo:
     """What the front knows of the model. A recipe's `prepare` returns these keys."""
 
     folder: str
@@ -37,11 +37,11 @@ class Model:
     dtype: str
     quantize: str | None
     slots: int
-    copies: int
+    replicas: int
     tensor_parallel: int
 
     @classmethod
-    def from_prepared(cls, prepared: dict[str, Any]) -> "Model":
+    def from_prepared(cls, prepared: dict[str, Any]) -> "ModelInfo":
         return cls(**{key.name: prepared[key.name] for key in fields(cls)})
 
     @property
@@ -51,8 +51,8 @@ class Model:
 
     @property
     def most_beams(self) -> int:
-        """Beams share their history, so they live on one copy of the model."""
-        return self.slots // self.copies
+        """Beams share their history, so they live on one replica of the model."""
+        return self.slots // self.replicas
 
     def room_after(self, prompt: list[int]) -> int:
         """At least one token, so that a prompt that fills the context is refused."""
@@ -97,7 +97,7 @@ class Request:
     def ranked(self) -> bool:
         return self.samples > self.n
 
-    def check(self, model: Model) -> None:
+    def check(self, model: ModelInfo) -> None:
         """Refuse whatever the engine could not do, so that it never sees it."""
         if not self.prompts:
             raise invalid("There is no prompt: the list is empty.", "prompt")
@@ -106,7 +106,7 @@ class Request:
         self._check_choices(model)
         self._check_words(model)
 
-    def _check_prompt(self, prompt: list[int], model: Model) -> None:
+    def _check_prompt(self, prompt: list[int], model: ModelInfo) -> None:
         if not prompt:
             raise invalid("The prompt is empty, and this model has no start token.", "prompt")
         if (total := len(prompt) + self.max_new_tokens) > model.context:
@@ -118,7 +118,7 @@ class Request:
             )
         model.check_ids(prompt, "prompt")
 
-    def _check_choices(self, model: Model) -> None:
+    def _check_choices(self, model: ModelInfo) -> None:
         if self.best_of is not None and self.best_of < self.n:
             raise invalid(f"best_of={self.best_of} is less than n={self.n}.", "best_of")
         if self.stream and self.ranked:
@@ -140,7 +140,7 @@ class Request:
             if applies:
                 raise invalid(problem, "num_beams")
 
-    def _check_words(self, model: Model) -> None:
+    def _check_words(self, model: ModelInfo) -> None:
         longest = max(map(len, self.stop), default=0)
         if len(self.stop) > MOST_STOPS or longest > LONGEST_STOP:
             raise invalid(

@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 from harness.errors import WrongResultError
-from harness.serving.front.sequence import Sequence
+from harness.serving.front.dispatcher import Sequence
 from harness.serving.front.server import Server
 from harness.serving.wire import Reference, Update
 

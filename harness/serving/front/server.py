@@ -14,7 +14,7 @@ from harness.serving.front.admission import Front
 from harness.serving.front.http.app import create_app
 
 # For the last replies to reach clients that are still reading.
-_FAREWELL_S = 3
+_SHUTDOWN_S = 3
 # Above that of common clients and load balancers, so that they close an idle connection first.
 _KEEP_ALIVE_S = 75
 
@@ -25,7 +25,7 @@ class Server:
     def __init__(self, front: Front, listener: socket.socket) -> None:
         self.front = front
         self.endpoint = Endpoint(*listener.getsockname()[:2])
-        self.farewell = "The server stopped before the reply was complete."
+        self.stop_error = "The server stopped before the reply was complete."
         self._listener = listener
         self._loop = asyncio.new_event_loop()
         self._bug: BaseException | None = None
@@ -39,7 +39,7 @@ class Server:
                 log_level="error",
                 access_log=False,
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=_FAREWELL_S,
+                timeout_graceful_shutdown=_SHUTDOWN_S,
             )
         )
 
@@ -54,7 +54,7 @@ class Server:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.call(self.front.fail_all, self.farewell)
+        self.call(self.front.fail_all, self.stop_error)
         self._uvicorn.should_exit = True
         self._thread.join()
         self._loop.close()

@@ -26,7 +26,7 @@ from harness.serving import wire
 from harness.serving.front.admission import Front
 from harness.serving.front.budget import RestartBudget
 from harness.serving.front.checks import listen, unusable_port
-from harness.serving.front.request import Model
+from harness.serving.front.request import ModelInfo
 from harness.serving.front.self_check import start_self_check
 from harness.serving.front.server import Server
 from harness.signals import interruption
@@ -42,7 +42,7 @@ def serve(job: Job, setup: Setup, result: Result) -> None:
     """Serve until a signal, the end of the self-check, or the end of the restart budget."""
     config = job.config.serve
     assert config, "the preflight refuses a server without its keys"
-    front = Front(config, Model.from_prepared(job.prepared))
+    front = Front(config, ModelInfo.from_prepared(job.prepared))
     try:
         listener = listen(config)
     except OSError as error:
@@ -195,12 +195,12 @@ class Service:
         # A model that has never loaded would only fail again, after as long a wait.
         has_worked = "ready_s" in self._figures
         if not has_worked and not self._killed_from_outside:
-            self._server.farewell = "The model could not be loaded. The server's log says why."
+            self._server.stop_error = "The model could not be loaded. The server's log says why."
             raise error
         now = time.monotonic()
         pause_s = budget.spend(now - (self._serving_since or now))
         if pause_s is None:
-            self._server.farewell = "The engine has failed too often, and the server is stopping."
+            self._server.stop_error = "The engine has failed too often, and the server is stopping."
             spent = f"watchdog.restarts={self._job.config.watchdog.restarts} is used up."
             raise WorkerError(f"{error.message}\n{spent}", rank=error.rank, phase=error.phase)
         if has_worked:

@@ -30,7 +30,7 @@ BATCH_SIZES = (1, 3, 8)
 
 
 @dataclass(frozen=True)
-class Report:
+class ExportReport:
     files: list[str]
     size: int
     # By name: type, shape and meaning.
@@ -41,7 +41,7 @@ class Report:
     batch_sizes: tuple[int, ...] = BATCH_SIZES
 
 
-def export(spec: RecipeSpec, folder: Folder, output: Path) -> Report:
+def export(spec: RecipeSpec, folder: Folder, output: Path) -> ExportReport:
     assert spec.export
     checkpoint = Checkpoint(folder)
     model = resolve_name(spec.export)(spec, checkpoint)
@@ -49,7 +49,7 @@ def export(spec: RecipeSpec, folder: Folder, output: Path) -> Report:
     return write_verified(model, output, origin)
 
 
-def write_verified(model: Exportable, output: Path, origin: dict[str, str]) -> Report:
+def write_verified(model: Exportable, output: Path, origin: dict[str, str]) -> ExportReport:
     staged = output / ".unverified"
     try:
         shutil.rmtree(staged, ignore_errors=True)
@@ -98,7 +98,7 @@ def _write(model: Exportable, path: Path, origin: dict[str, str]) -> None:
     program.save(path)
 
 
-def _verify(model: Exportable, staged: Path) -> Report:
+def _verify(model: Exportable, staged: Path) -> ExportReport:
     with _running("load the file"):
         session = onnxruntime.InferenceSession(staged / MODEL, providers=["CPUExecutionProvider"])
     random, names, worst = np.random.default_rng(1), list(model.outputs), 0.0
@@ -110,7 +110,7 @@ def _verify(model: Exportable, staged: Path) -> Report:
             found = dict(zip(names, session.run(names, inputs), strict=True))
         worst = max(worst, _difference(expected, found, model.tolerance, size))
     files = [name for name in (MODEL, WEIGHTS) if (staged / name).exists()]
-    return Report(
+    return ExportReport(
         files=files,
         size=sum((staged / name).stat().st_size for name in files),
         inputs=_described(session.get_inputs(), model.inputs),

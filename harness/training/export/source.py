@@ -55,7 +55,7 @@ def _newest_whole(folder: Folder) -> tuple[Folder, Manifest]:
                 raise InputError(
                     f"The checkpoint {checkpoint} is torn: {torn}. Copy it again, or give another."
                 ) from None
-            warn(f"Passing over the torn checkpoint {checkpoint}: {torn}.")
+            warn(f"Skipping the torn checkpoint {checkpoint}: {torn}.")
     if candidates:
         raise InputError(f"Every checkpoint in {folder} is torn. Copy them again, or train again.")
     if root := _at(run, "config", "train", "checkpoint_root"):

@@ -120,7 +120,7 @@ def _first_lines(path: Path) -> dict[int, str]:
 def _is_header(cells: list[str]) -> bool:
     if cells[-len(FIELDS) :] == [str(column) for column in range(len(FIELDS))]:
         return True  # pandas numbers the columns that have no name.
-    # Most of where a row has numbers must be words, so that a broken first row is not passed over.
+    # Most of where a row has numbers must be words, so that a broken first row is not skipped.
     words = [
         cell for cell in cells[: len(DENSE)] if cell not in MISSING and not _NUMBER.fullmatch(cell)
     ]

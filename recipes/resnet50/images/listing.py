@@ -18,7 +18,7 @@ TRAIN_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "valid", "validation")
 TEST_NAMES = ("test", "testing")
 HELD_OUT_SHARE = 0.2
-_LITTER = ("__MACOSX", "@eaDir", "lost+found")
+_IGNORED = ("__MACOSX", "@eaDir", "lost+found")
 _LAYOUT = (
     "Put the images in one folder for each class: train/CLASS/1.jpg and val/CLASS/2.jpg, "
     "or just CLASS/1.jpg."
@@ -165,13 +165,13 @@ def _root(path: str) -> Path:
     return root
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name in _LITTER
+def _is_ignored(name: str) -> bool:
+    return name.startswith(".") or name in _IGNORED
 
 
 def _subfolders(folder: Path) -> list[str]:
     with os.scandir(folder) as entries:
-        return sorted(each.name for each in entries if not _is_litter(each.name) and each.is_dir())
+        return sorted(each.name for each in entries if not _is_ignored(each.name) and each.is_dir())
 
 
 def _classes_in(folder: Path) -> list[str]:
@@ -185,7 +185,7 @@ def _images_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
         return
     with os.scandir(folder) as entries:
         for entry in entries:
-            if _is_litter(entry.name):
+            if _is_ignored(entry.name):
                 continue
             if entry.is_dir():
                 inside = _images_in(folder / entry.name, (*above, real))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from recipes.dlrm.data import Batches
-from recipes.dlrm.initial import initial_weights
+from recipes.dlrm.model import initial_weights
 
 
 class PlainDlrm(nn.Module):

@@ -11,7 +11,7 @@ from harness.errors import ConfigError
 from harness.placement import Placement
 from recipes.dlrm.criteo import ROW
 from recipes.dlrm.data import Features
-from recipes.dlrm.initial import initial_weights
+from recipes.dlrm.model import initial_weights
 from recipes.dlrm.scores import ClickScores
 from tests.jobs import TINY_DLRM, config_of
 from tests.recipes.dlrm.plain_dlrm import batches_of

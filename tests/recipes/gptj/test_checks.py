@@ -125,7 +125,7 @@ def test_prepare_resolves_every_default(small):
         "dtype": "bfloat16",
         "quantize": None,
         "tensor_parallel": 4,
-        "copies": 3,
+        "replicas": 3,
         "slots": 18,
         "prefill_chunk": CONTEXT,
     }

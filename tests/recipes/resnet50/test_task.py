@@ -11,7 +11,7 @@ from torchvision import models, transforms
 from harness.placement import Placement
 from harness.runtime.eager import EagerRuntime
 from recipes.resnet50.model import Network, normalised
-from recipes.resnet50.recipe import HeldOut, ResNet50, places
+from recipes.resnet50.recipe import ResNet50, ResNetEvaluation, places
 from tests.recipes.resnet50.small import BLOCKS, SMALL, write_colours
 from tests.training.export.training import ONE_CPU, worker_for
 
@@ -118,7 +118,7 @@ def test_top_1_and_top_5_equal_scikit_learns_without_the_padding():
     generator = torch.Generator().manual_seed(0)
     logits, labels = torch.randn(200, 10, generator=generator), torch.arange(200) % 10
     rows = torch.stack([places(logits, labels), torch.ones(200), torch.arange(200) < 150], 1)
-    held_out = HeldOut(None)
+    held_out = ResNetEvaluation(None)
     held_out.add(rows.numpy())
     metrics = held_out.metrics()
     for name, k in (("accuracy", 1), ("top1", 1), ("top5", 5)):

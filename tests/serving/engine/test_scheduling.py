@@ -16,33 +16,33 @@ VOCABULARY = 50
 class HistoryRunner:
     """Its logits are a hash of all that a row can read, so any mix-up of pages changes them."""
 
-    def __init__(self, slots=4, copies=1, chunk=8):
-        self.shapes = Shapes(slots=slots, context=100, chunk=chunk, copies=copies)
-        self.cache = np.full((copies, self.shapes.spare_page, PAGE), -1)
+    def __init__(self, slots=4, replicas=1, chunk=8):
+        self.shapes = Shapes(slots=slots, context=100, chunk=chunk, replicas=replicas)
+        self.cache = np.full((replicas, self.shapes.spare_page, PAGE), -1)
         self.runs = []
 
     def run(self, rows):
         self.runs.append(rows)
-        copies = [row.copy for row in rows]
+        replicas = [row.replica for row in rows]
         # Raises if no compiled shape would take the batch.
         self.shapes.fitting(
-            max(map(copies.count, copies)),
+            max(map(replicas.count, replicas)),
             max(len(row.tokens) for row in rows),
             max(row.start + len(row.tokens) for row in rows),
         )
         for row in rows:
             for position, token in enumerate(row.tokens, row.start):
-                self.cache[row.copy, row.pages[position // PAGE], position % PAGE] = token
+                self.cache[row.replica, row.pages[position // PAGE], position % PAGE] = token
         return [self._logits(row) for row in rows]
 
     def _logits(self, row):
-        history, end = self.cache[row.copy, row.pages].ravel(), row.start + len(row.tokens)
+        history, end = self.cache[row.replica, row.pages].ravel(), row.start + len(row.tokens)
         seeds = [zlib.crc32(history[: n + 1]) for n in range(end - row.wanted, end)]
         logits = [np.random.default_rng(seed).normal(size=VOCABULARY) for seed in seeds]
         return np.float32(logits).reshape(-1, VOCABULARY)
 
-    def copy_page(self, copy, source, target):
-        self.cache[copy, target] = self.cache[copy, source]
+    def copy_page(self, replica, source, target):
+        self.cache[replica, target] = self.cache[replica, source]
 
 
 def tokens(count):
@@ -65,8 +65,8 @@ REQUESTS = st.fixed_dictionaries(
 @given(
     st.lists(st.tuples(REQUESTS, st.integers(0, 5), st.booleans()), max_size=8), st.integers(1, 3)
 )
-def test_a_reply_does_not_depend_on_what_joins_or_leaves_beside_it(arrivals, copies):
-    engine = Engine(HistoryRunner(copies=copies), VOCABULARY)
+def test_a_reply_does_not_depend_on_what_joins_or_leaves_beside_it(arrivals, replicas):
+    engine = Engine(HistoryRunner(replicas=replicas), VOCABULARY)
     updates, kept = [], []
     for number, (keys, pause, leaves) in enumerate(arrivals):
         engine.submit(order(number, **keys))
@@ -116,9 +116,9 @@ def test_a_wide_search_is_not_overtaken_while_it_waits_for_slots():
     assert list(drain(engine)) == [0, 1, 2]
 
 
-def test_sequences_spread_over_the_copies():
-    answer(runner := HistoryRunner(copies=2), [order(n, [n]) for n in range(4)], VOCABULARY)
-    assert sorted(row.copy for row in max(runner.runs, key=len)) == [0, 0, 1, 1]
+def test_sequences_spread_over_the_replicas():
+    answer(runner := HistoryRunner(replicas=2), [order(n, [n]) for n in range(4)], VOCABULARY)
+    assert sorted(row.replica for row in max(runner.runs, key=len)) == [0, 0, 1, 1]
 
 
 def test_a_resumed_sequence_goes_on_as_if_it_had_never_stopped():

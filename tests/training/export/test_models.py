@@ -1,4 +1,4 @@
-"""Exported files, fed as the docs say, give the figures that training reported."""
+"""Exported files, fed as the docs say, give the metrics that training reported."""
 
 import json
 
@@ -9,7 +9,7 @@ from PIL import Image
 from sklearn.metrics import log_loss
 from torchvision import transforms
 
-from recipes.dlrm.sources import open_source
+from recipes.dlrm.data import open_source
 from recipes.resnet50.images.listing import list_images
 from tests.recipes.resnet50.small import SMALL, write_colours
 from tests.support import run_harness

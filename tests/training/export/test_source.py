@@ -34,11 +34,11 @@ def test_any_level_of_a_run_is_taken(dlrm_run, inside, step):
     assert choose_checkpoint(f"{dlrm_run}/{inside}")[1].position.step == step
 
 
-def test_a_torn_checkpoint_is_passed_over_with_a_warning(run, capsys):
+def test_a_torn_checkpoint_is_skipped_with_a_warning(run, capsys):
     rows = next((run / NEWEST).glob("rows-*"))
     rows.write_bytes(rows.read_bytes()[::-1])
     assert choose_checkpoint(str(run))[1].position.step == 2
-    assert "Passing over the torn checkpoint" in capsys.readouterr().err
+    assert "Skipping the torn checkpoint" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"is torn: .* checksum"):
         choose_checkpoint(str(run / NEWEST))
     (run / "checkpoints/step-00000002/manifest.json").unlink()

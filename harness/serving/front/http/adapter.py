@@ -27,7 +27,7 @@ MOST_CANDIDATES = 20
 
 
 @dataclass(frozen=True)
-class Protocol:
+class HttpProtocol:
     name: str
     routes: Callable[[Front], APIRouter]
     # The status and the body that this protocol has for an error.

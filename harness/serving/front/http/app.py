@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from harness import __version__
 from harness.serving.front.admission import Front
 from harness.serving.front.http import fauxpilot, jaxseq, openai, tgi
-from harness.serving.front.http.adapter import Protocol
-from harness.serving.front.http.gate import Gate
+from harness.serving.front.http.adapter import HttpProtocol
+from harness.serving.front.http.middleware import GuardMiddleware
 from harness.serving.front.request import ServingError, invalid
 
 _OWN_ORIGIN_ONLY = (
@@ -26,15 +26,15 @@ _MOST_SHOWN = 60
 
 def create_app(front: Front) -> FastAPI:
     app = FastAPI(title="xla-harness", version=__version__, redoc_url=None)
-    own = Protocol("server", _routes, openai.PROTOCOL.error)
-    owners: dict[str, Protocol] = {}
+    own = HttpProtocol("server", _routes, openai.PROTOCOL.error)
+    owners: dict[str, HttpProtocol] = {}
     for protocol in (own, openai.PROTOCOL, tgi.PROTOCOL, fauxpilot.PROTOCOL, jaxseq.PROTOCOL):
         router = protocol.routes(front)
         owners |= {route.path: protocol for route in router.routes if isinstance(route, APIRoute)}
         app.include_router(router, tags=[protocol.name])
     app.exception_handler(RequestValidationError)(_refuse_body)
     app.exception_handler(HTTPException)(_refuse_route)
-    app.add_middleware(Gate, front=front, protocols=owners, default=own)
+    app.add_middleware(GuardMiddleware, front=front, protocols=owners, default=own)
     return app
 
 

@@ -6,7 +6,14 @@ from pydantic import ConfigDict, Field
 from harness.console import warn
 from harness.serving.front.admission import Front
 from harness.serving.front.http import openai
-from harness.serving.front.http.adapter import MOST_CHOICES, Body, Json, Natural, Protocol, Share
+from harness.serving.front.http.adapter import (
+    MOST_CHOICES,
+    Body,
+    HttpProtocol,
+    Json,
+    Natural,
+    Share,
+)
 from harness.serving.wire import MOST_ALTERNATIVES
 
 _MOST_NAMED = 10
@@ -54,4 +61,4 @@ def routes(front: Front) -> APIRouter:
     return router
 
 
-PROTOCOL = Protocol("fauxpilot", routes, openai.error)
+PROTOCOL = HttpProtocol("fauxpilot", routes, openai.error)

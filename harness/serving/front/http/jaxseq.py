@@ -15,10 +15,10 @@ from harness.serving.front.http.adapter import (
     MOST_CHOICES,
     AboveZero,
     Body,
+    HttpProtocol,
     Json,
     Natural,
     Positive,
-    Protocol,
     Seed,
     Share,
     event,
@@ -157,11 +157,11 @@ async def _events(
 ) -> AsyncIterator[str]:
     """Each has the whole text so far, so one is sent only when there is more of it."""
     sent = None
-    async for _ in completion.pieces():
+    async for _ in completion.deltas():
         texts = [prompts[choice.prompt_index] + choice.text for choice in completion.choices]
         if texts != sent:
             sent = texts
             yield event(_success({"strs": texts, "request_id": request_id}), "message")
 
 
-PROTOCOL = Protocol("jaxseq", routes, error)
+PROTOCOL = HttpProtocol("jaxseq", routes, error)

@@ -10,17 +10,17 @@ from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field, field_validator
 
 from harness.serving.front.admission import Front
-from harness.serving.front.completion import Choice, Completion, Piece
+from harness.serving.front.completion import Choice, Completion, Delta
 from harness.serving.front.http.adapter import (
     MOST_CANDIDATES,
     MOST_CHOICES,
     AboveZero,
     Body,
+    HttpProtocol,
     Json,
     Natural,
     Penalty,
     Positive,
-    Protocol,
     Seed,
     Share,
     event,
@@ -206,29 +206,29 @@ class _Reply:
 
     async def whole(self) -> Json:
         best = await self._completion.best()
-        choices = [self._choice(index, choice.pieces) for index, choice in enumerate(best)]
+        choices = [self._choice(index, choice.deltas) for index, choice in enumerate(best)]
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[str]:
         counted = self._body.stream_options.include_usage
         envelope = {**self._envelope, "usage": None} if counted else self._envelope
-        async for piece in self._completion.pieces():
-            yield event({**envelope, "choices": [self._choice(piece.choice.index, [piece])]})
+        async for delta in self._completion.deltas():
+            yield event({**envelope, "choices": [self._choice(delta.choice.index, [delta])]})
         if counted:
             yield event({**envelope, "choices": [], "usage": self._usage()})
         yield event("[DONE]")
 
-    def _choice(self, index: int, pieces: list[Piece]) -> Json:
-        choice, finish = pieces[0].choice, pieces[-1].finish
+    def _choice(self, index: int, deltas: list[Delta]) -> Json:
+        choice, finish = deltas[0].choice, deltas[-1].finish
         prompt = self._prompts[choice.prompt_index]
-        echoes = self._body.echo and pieces[0] is choice.pieces[0]
+        echoes = self._body.echo and deltas[0] is choice.deltas[0]
         logprobs = None
         if self._body.logprobs is not None:
             placed = self._place_prompt(choice) if echoes else []
-            placed += [(piece.token, len(prompt) + piece.offset) for piece in pieces if piece.token]
+            placed += [(delta.token, len(prompt) + delta.offset) for delta in deltas if delta.token]
             logprobs = self._logprobs(placed)
         return {
-            "text": (prompt if echoes else "") + "".join(piece.text for piece in pieces),
+            "text": (prompt if echoes else "") + "".join(delta.text for delta in deltas),
             "index": index,
             "finish_reason": "stop" if finish == "eos" else finish,
             "logprobs": logprobs,
@@ -263,4 +263,4 @@ class _Reply:
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
 
-PROTOCOL = Protocol("openai", routes, error)
+PROTOCOL = HttpProtocol("openai", routes, error)

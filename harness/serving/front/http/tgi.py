@@ -9,15 +9,15 @@ from pydantic import Field
 
 from harness import __version__
 from harness.serving.front.admission import Front
-from harness.serving.front.completion import Choice, Completion, Piece
+from harness.serving.front.completion import Choice, Completion, Delta
 from harness.serving.front.http.adapter import (
     MOST_CANDIDATES,
     AboveZero,
     Body,
+    HttpProtocol,
     Json,
     Penalty,
     Positive,
-    Protocol,
     event,
     event_stream,
 )
@@ -108,8 +108,8 @@ def routes(front: Front) -> APIRouter:
     @router.get("/ping")
     async def health() -> Response:
         """200 once every shape is compiled. 503 before, during a restart, and while draining."""
-        if trouble := front.trouble:
-            unhealthy = {"error": "unhealthy", "error_type": "healthcheck", "reason": trouble}
+        if unavailable := front.unavailable:
+            unhealthy = {"error": "unhealthy", "error_type": "healthcheck", "reason": unavailable}
             return JSONResponse(unhealthy, 503)
         return Response()
 
@@ -193,23 +193,23 @@ class _Reply:
 
     async def events(self) -> AsyncIterator[str]:
         index = 0
-        async for piece in self._completion.pieces():
+        async for delta in self._completion.deltas():
             index += 1
-            data = {"index": index, "token": self._token(piece)}
+            data = {"index": index, "token": self._token(delta)}
             data |= {"generated_text": None, "details": None}
             if self._given.top_n_tokens:
-                data["top_tokens"] = self._top_tokens(piece)
-            if piece.finish:
-                data["generated_text"] = self._prefix + piece.choice.text
+                data["top_tokens"] = self._top_tokens(delta)
+            if delta.finish:
+                data["generated_text"] = self._prefix + delta.choice.text
                 if self._given.details:
-                    length = len(piece.choice.prompt)
-                    data["details"] = {**self._ending(piece.choice), "input_length": length}
+                    length = len(delta.choice.prompt)
+                    data["details"] = {**self._ending(delta.choice), "input_length": length}
             yield event(data)
 
     def _ending(self, choice: Choice) -> Json:
         return {
             "finish_reason": _FINISH[str(choice.finish)],
-            "generated_tokens": len(choice.pieces),
+            "generated_tokens": len(choice.deltas),
             "seed": choice.seed if self._given.samples else None,
         }
 
@@ -219,25 +219,25 @@ class _Reply:
             {"id": t.id, "text": token_text(self._tokenizer, t.id), "logprob": t.logprob}
             for t in choice.prompt_tokens
         ]
-        details["tokens"] = list(map(self._token, choice.pieces))
+        details["tokens"] = list(map(self._token, choice.deltas))
         if self._given.top_n_tokens:
-            details["top_tokens"] = list(map(self._top_tokens, choice.pieces))
+            details["top_tokens"] = list(map(self._top_tokens, choice.deltas))
         return details
 
-    def _token(self, piece: Piece) -> Json:
+    def _token(self, delta: Delta) -> Json:
         """The texts of those that are not special add up to the reply."""
-        assert piece.token, "this protocol always asks for a token"
-        token = self._describe(piece.token.id, piece.token.logprob)
-        if piece.text or not token["special"]:
-            token |= {"text": piece.text, "special": False}
+        assert delta.token, "this protocol always asks for a token"
+        token = self._describe(delta.token.id, delta.token.logprob)
+        if delta.text or not token["special"]:
+            token |= {"text": delta.text, "special": False}
         return token
 
-    def _top_tokens(self, piece: Piece) -> list[Json]:
-        return [self._describe(*pair) for pair in (piece.token.top if piece.token else ())]
+    def _top_tokens(self, delta: Delta) -> list[Json]:
+        return [self._describe(*pair) for pair in (delta.token.top if delta.token else ())]
 
     def _describe(self, token: int, logprob: float | None) -> Json:
         text = token_text(self._tokenizer, token)
         return {"id": token, "text": text, "logprob": logprob, "special": token in self._special}
 
 
-PROTOCOL = Protocol("tgi", routes, error)
+PROTOCOL = HttpProtocol("tgi", routes, error)

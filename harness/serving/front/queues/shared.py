@@ -1,7 +1,7 @@
 """One queue for several servers, in Redis.
 
 Each server plays two parts. As a `SharedQueue` it puts its clients' sequences and reads their
-results, and since it keeps every token, it can put again whatever Redis loses. As a `Taker` it
+results, and since it keeps every token, it can put again whatever Redis loses. As a `Consumer` it
 runs anyone's sequences on its own engine.
 """
 
@@ -10,6 +10,7 @@ import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -17,12 +18,11 @@ from redis.exceptions import RedisError
 
 from harness.config.serve import ServeConfig
 from harness.console import say, warn
-from harness.serving.front.dispatcher import Dispatcher
+from harness.serving.front.dispatcher import Dispatcher, Sequence
 from harness.serving.front.queues.base import full
-from harness.serving.front.queues.streams import Result, Streams
-from harness.serving.front.queues.taker import Taker
-from harness.serving.front.request import Model, ServingError
-from harness.serving.front.sequence import Sequence
+from harness.serving.front.queues.streams import Streams, TicketUpdate, Work
+from harness.serving.front.request import ModelInfo, ServingError
+from harness.serving.wire import Update
 
 _RETRY_S = 0.25
 # Open requests wait for Redis for this many of `serve.claim_s`.
@@ -30,20 +30,20 @@ _PATIENCE_CLAIMS = 6
 _OUTAGE = (RedisError, OSError)
 
 
-def queue_name(model: Model) -> str:
+def queue_name(model: ModelInfo) -> str:
     """Servers share work only if they would give the same answers."""
     traits = (Path(model.name).name, model.dtype, model.quantize, model.context, model.vocabulary)
     return hashlib.sha256(repr(traits).encode()).hexdigest()[:12]
 
 
 class SharedQueue:
-    def __init__(self, config: ServeConfig, model: Model, dispatcher: Dispatcher) -> None:
+    def __init__(self, config: ServeConfig, model: ModelInfo, dispatcher: Dispatcher) -> None:
         self.capacity = config.max_waiting
-        self.trouble: str | None = None
+        self.unavailable: str | None = None
         self._streams = Streams(str(config.queue), queue_name(model), config.claim_s)
-        self._taker = Taker(self._streams, dispatcher, config.claim_s / 4)
+        self._consumer = Consumer(self._streams, dispatcher, config.claim_s / 4)
         self._claim_s = config.claim_s
-        self._troubled_at = self._checked_at = 0.0
+        self._outage_at = self._checked_at = 0.0
         self._tickets = count(1)
         self._open: dict[int, Sequence] = {}
         # Of the open tickets that are known to have reached Redis.
@@ -52,8 +52,8 @@ class SharedQueue:
         self._unwanted: asyncio.Queue[str] = asyncio.Queue()
 
     async def put(self, sequences: list[Sequence]) -> None:
-        if self.trouble:
-            raise ServingError(503, self.trouble)
+        if self.unavailable:
+            raise ServingError(503, self.unavailable)
         # A client that leaves now must not leave entries that nobody knows of.
         if refusal := await asyncio.shield(self._admit(sequences)):
             raise refusal
@@ -64,8 +64,13 @@ class SharedQueue:
             self._close(ticket)
 
     async def run(self) -> None:
-        turns = (self._read_results, self._remove_unwanted, self._taker.take, self._taker.report)
-        tasks = [asyncio.create_task(self._repeat(turn)) for turn in turns]
+        loops = (
+            self._read_results,
+            self._remove_unwanted,
+            self._consumer.take,
+            self._consumer.report,
+        )
+        tasks = [asyncio.create_task(self._repeat(once)) for once in loops]
         try:
             await asyncio.gather(*tasks)
         finally:
@@ -76,24 +81,24 @@ class SharedQueue:
                 await self._streams.leave()
             await self._streams.close()
 
-    async def _repeat(self, turn: Callable[[], Awaitable[None]]) -> None:
+    async def _repeat(self, once: Callable[[], Awaitable[None]]) -> None:
         while True:
             try:
-                await turn()
+                await once()
             except _OUTAGE as error:
                 self._note_outage(error)
                 await asyncio.sleep(_RETRY_S)
 
     def _note_outage(self, error: Exception) -> str:
-        if not self.trouble:
-            self._troubled_at = time.monotonic()
+        if not self.unavailable:
+            self._outage_at = time.monotonic()
             warn(f"Redis failed: {error}\nNew requests get 503 until it is back.")
-        self.trouble = "The shared queue, in Redis, cannot be reached. Try again shortly."
-        if time.monotonic() - self._troubled_at > _PATIENCE_CLAIMS * self._claim_s:
+        self.unavailable = "The shared queue, in Redis, cannot be reached. Try again shortly."
+        if time.monotonic() - self._outage_at > _PATIENCE_CLAIMS * self._claim_s:
             for ticket in list(self._open):
                 if sequence := self._close(ticket):
-                    sequence.fail(self.trouble)
-        return self.trouble
+                    sequence.fail(self.unavailable)
+        return self.unavailable
 
     async def _admit(self, sequences: list[Sequence]) -> ServingError | None:
         tickets = [self._register(sequence) for sequence in sequences]
@@ -131,12 +136,12 @@ class SharedQueue:
         return self._open.pop(ticket, None)
 
     def _start_over(self, ticket: int) -> None:
-        """From the last token and under a new ticket, so that stragglers are passed over."""
+        """From the last token and under a new ticket, so that stragglers are skipped."""
         if sequence := self._close(ticket):
             self._unplaced.add(self._register(sequence))
 
     async def _read_results(self) -> None:
-        if self.trouble or time.monotonic() - self._checked_at > self._claim_s / 4:
+        if self.unavailable or time.monotonic() - self._checked_at > self._claim_s / 4:
             await self._find_lost()
         if self._unplaced:
             tickets, self._unplaced = sorted(self._unplaced), set()
@@ -158,11 +163,11 @@ class SharedQueue:
         for ticket, entry in entries.items():
             if entry in missing:
                 self._start_over(ticket)
-        if self.trouble:
-            self.trouble = None
+        if self.unavailable:
+            self.unavailable = None
             say("Redis is back.")
 
-    def _deliver(self, results: list[Result]) -> None:
+    def _deliver(self, results: list[TicketUpdate]) -> None:
         for result in results:
             if (sequence := self._open.get(result.ticket)) is None:
                 continue
@@ -176,3 +181,58 @@ class SharedQueue:
 
     async def _remove_unwanted(self) -> None:
         await self._streams.remove([await self._unwanted.get()])
+
+
+class Consumer:
+    def __init__(self, streams: Streams, dispatcher: Dispatcher, beat_s: float) -> None:
+        self._streams = streams
+        self._dispatcher = dispatcher
+        self._beat_s = beat_s
+        self._claimed_at = self._renewed_at = 0.0
+        self._held: dict[str, tuple[Work, Sequence]] = {}
+        self._outbox: list[tuple[Work, TicketUpdate | None]] = []
+        self._has_results, self._has_room = asyncio.Event(), asyncio.Event()
+        dispatcher.on_change = self._has_room.set
+
+    async def take(self) -> None:
+        """Only as much as there are free slots, so that the rest goes to whoever is free first."""
+        while not self._dispatcher.ready or len(self._dispatcher) >= self._dispatcher.slots:
+            self._has_room.clear()
+            await self._has_room.wait()
+        room, taken = self._dispatcher.slots - len(self._dispatcher), []
+        if time.monotonic() - self._claimed_at > self._beat_s:
+            self._claimed_at = time.monotonic()
+            await self._streams.keep_alive()
+            taken = await self._streams.claim(room)
+        for work in taken or await self._streams.take(room):
+            self._drop(work.entry)
+            sequence = Sequence(work.order, partial(self._collect, work))
+            self._held[work.entry] = (work, sequence)
+            self._dispatcher.add(sequence)
+
+    async def report(self) -> None:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._has_results.wait(), self._beat_s)
+        self._has_results.clear()
+        reports, self._outbox = self._outbox, []
+        if time.monotonic() - self._renewed_at >= self._beat_s:
+            self._renewed_at = time.monotonic()
+            reports += [(work, None) for work, _ in self._held.values()]
+        # If the report fails, Redis may or may not have it. Whoever claims the work goes by Redis.
+        lost = [work.entry for work, _ in reports]
+        try:
+            lost = await self._streams.report(reports) if reports else []
+        finally:
+            for entry in lost:
+                self._drop(entry)
+
+    def _collect(self, work: Work, update: Update) -> None:
+        _, sequence = self._held.pop(work.entry) if update.finish else self._held[work.entry]
+        at = len(sequence.generated) - len(update.tokens)
+        self._outbox.append((work, TicketUpdate(ticket=work.order.id, at=at, update=update)))
+        self._has_results.set()
+
+    def _drop(self, entry: str) -> None:
+        self._outbox = [report for report in self._outbox if report[0].entry != entry]
+        if held := self._held.pop(entry, None):
+            self._dispatcher.cancel(held[1])

@@ -75,7 +75,7 @@ return lost
 """
 
 
-class Result(Record):
+class TicketUpdate(Record):
     # The id of the order.
     ticket: int
     # How many tokens come before this update, so that a gap or a repeat shows.
@@ -135,12 +135,12 @@ class Streams:
             found = await batch.execute()
         return {entry for entry, there in zip(entries, found, strict=True) if not there}
 
-    async def results(self, wait: bool) -> list[Result]:
+    async def results(self, wait: bool) -> list[TicketUpdate]:
         found = await self._redis.xread({self._results: 0}, block=_BLOCK_MS if wait else None)
         entries = found[0][1] if found else []
         if entries:
             await self._redis.xdel(self._results, *(entry for entry, _ in entries))
-        return [Result.model_validate_json(fields["result"]) for _, fields in entries]
+        return [TicketUpdate.model_validate_json(fields["result"]) for _, fields in entries]
 
     async def take(self, most: int) -> list[Work]:
         """New work, after a short wait if there is none."""
@@ -170,7 +170,7 @@ class Streams:
             claimed.append(Work(work.entry, work.origin, order))
         return claimed
 
-    async def report(self, reports: list[tuple[Work, Result | None]]) -> list[str]:
+    async def report(self, reports: list[tuple[Work, TicketUpdate | None]]) -> list[str]:
         """Without a result, a report only renews the hold. Returns the entries that are lost."""
         rows = [
             (

@@ -35,7 +35,7 @@ def test_held_out_labels_follow_the_training_classes(tmp_path, held_out):
     assert index.held_out.folder.name == held_out
 
 
-def test_litter_and_circular_links_are_passed_over(tmp_path):
+def test_litter_and_circular_links_are_skipped(tmp_path):
     litter = "a/._1.jpg a/Thumbs.db a/.cache/1.jpg __MACOSX/a/1.jpg .git/1.png docs/a.txt cover.jpg"
     path = touch(tmp_path, f"a/1.jpg a/2.jpg b/1.jpg {litter}")
     (tmp_path / "a/up").symlink_to(tmp_path)

@@ -1,12 +1,12 @@
 """Measurements, made up."""
 
-from harness.qualify.measured import CaseFigures, Environment, Measured
+from harness.qualify.measured import CaseMetrics, Environment, Measured
 
 CONDITIONS = {"runtime.mode": "replicas", "execution": "replay", "train.batch_size": 64}
 
 
 def case(**keys):
-    return CaseFigures(**{"conditions": CONDITIONS, "runs": 3, "drift": 0.01} | keys)
+    return CaseMetrics(**{"conditions": CONDITIONS, "runs": 3, "drift": 0.01} | keys)
 
 
 def measured(cases, **environment):

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from harness.serving.front.admission import Front
-from harness.serving.front.http.adapter import Protocol
+from harness.serving.front.http.adapter import HttpProtocol
 from harness.serving.front.request import ServingError, invalid
 
 # Probes and browsers send no key, and these tell nothing about the model.
@@ -28,9 +28,9 @@ _HEADERS = {
 }
 
 
-class Gate:
+class GuardMiddleware:
     def __init__(
-        self, app: ASGIApp, front: Front, protocols: dict[str, Protocol], default: Protocol
+        self, app: ASGIApp, front: Front, protocols: dict[str, HttpProtocol], default: HttpProtocol
     ) -> None:
         """`protocols` has the owner of each path."""
         self._app = app
@@ -57,7 +57,7 @@ class Gate:
             status, content = self._protocol(scope).error(error)
             await JSONResponse(content, status, _HEADERS.get(status))(scope, receive, counted)
 
-    def _protocol(self, scope: Scope) -> Protocol:
+    def _protocol(self, scope: Scope) -> HttpProtocol:
         return self._protocols.get(scope["path"], self._default)
 
     def _check_key(self, scope: Scope) -> None:

@@ -1,0 +1,146 @@
+"""A report as terminal text, Markdown, JUnit XML, and one HTML file with inline SVG charts."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from harness.console import say
+from harness.qualify.measured import CaseMetrics
+from harness.qualify.noise import THRESHOLDS
+from harness.qualify.reports.report import Report
+from harness.qualify.verdicts import PASSES, UNDECIDED, Row
+from harness.result import REPORTS
+
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
+# A forge would turn these into mentions and links.
+_REFERENCE = re.compile(r"[@#]|:(?=//)|(?<=www)\.")
+_LONGEST_CELL = 300
+# The others are errors: the check could not be made.
+_FAILURES = ("wrong result", "regression")
+
+
+def remove_reports(folder: Path) -> None:
+    """So that those of an earlier command cannot pass for this one's."""
+    for name in REPORTS:
+        (folder / name).unlink(missing_ok=True)
+
+
+def write_reports(report: Report, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, render in zip(REPORTS, (junit, markdown, page), strict=True):
+        (folder / name).write_text(render(report), "utf-8")
+
+
+def show(report: Report) -> None:
+    width = max((len(row.name) for row in report.notable), default=0)
+    say("")
+    for row in report.notable:
+        style = "bold red" if row.failed else "" if row.verdict in PASSES else "yellow"
+        say(f"{row.verdict:<15}{row.name:<{width}}  {_first_line(row)}", style)
+    say(f"\n{report.subject}. {report.version_diff}".rstrip())
+    say(f"Verdict: {report.verdict} ({report.tally}).", "bold")
+
+
+def markdown(report: Report) -> str:
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", report.command)), default=0))
+    lines = [
+        f"### Verdict: {report.verdict}",
+        "",
+        _escaped(f"{report.subject}: {report.tally}. {report.version_diff}".rstrip()),
+        "",
+        "| Check | Verdict | Detail |",
+        "|---|---|---|",
+    ]
+    for row in report.notable:
+        verdict = f"**{row.verdict}**" if row.failed else row.verdict
+        lines.append(f"| {_escaped(row.name)} | {verdict} | {_escaped(_first_line(row))} |")
+    return "\n".join([*lines, "", fence, report.command, fence, ""])
+
+
+def _first_line(row: Row) -> str:
+    line = row.detail.partition("\n")[0]
+    return line if len(line) <= _LONGEST_CELL else f"{line[:_LONGEST_CELL]}..."
+
+
+def _escaped(text: str) -> str:
+    plain = _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+    return _REFERENCE.sub("\\g<0>\N{ZERO WIDTH SPACE}", plain)
+
+
+def junit(report: Report) -> str:
+    tags, name = [_tag(row) for row in report.rows], report.candidate.suite
+    counts = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+    root = Element("testsuites")
+    suite = SubElement(
+        root,
+        "testsuite",
+        {key: str(tags.count(tag)) for key, tag in counts.items()},
+        name=name,
+        tests=str(len(tags)),
+        time=f"{sum(row.seconds for row in report.rows):.3f}",
+    )
+    for row, tag in zip(report.rows, tags, strict=True):
+        keys = {"classname": f"{name}.{row.case}", "name": row.check, "time": f"{row.seconds:.3f}"}
+        element = SubElement(SubElement(suite, "testcase", keys), tag)
+        element.text = row.detail
+        if tag != "system-out":
+            element.set("message", f"{row.verdict}: {row.detail}".splitlines()[0])
+    indent(root)
+    return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+def _tag(row: Row) -> str:
+    if row.verdict in PASSES:
+        return "system-out"
+    return (
+        "skipped"
+        if row.verdict in UNDECIDED
+        else "failure"
+        if row.verdict in _FAILURES
+        else "error"
+    )
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    low: float
+    high: float
+    # By side, each value as a share of the way from `low` to `high`.
+    series: dict[str, list[float]]
+
+
+def page(report: Report) -> str:
+    curves, spreads = [], []
+    for name, ours in report.candidate.cases.items():
+        theirs = report.baseline.cases.get(name) if report.baseline else None
+        sides: dict[str, CaseMetrics] = {"baseline": theirs} if theirs else {}
+        sides["candidate"] = ours
+        if len(ours.losses) > 1:
+            curves.append(_chart(name, {side: case.losses for side, case in sides.items()}))
+        for metric in (metric for metric in THRESHOLDS if metric in ours.samples):
+            samples = {side: case.samples.get(metric, []) for side, case in sides.items()}
+            if sum(map(len, samples.values())) > 1:
+                spreads.append(_chart(f"{name}.{metric}", samples))
+    templates = Environment(
+        loader=PackageLoader("harness.qualify", "reports"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    template = templates.get_template("page.html")
+    return template.render(report=report, curves=curves, spreads=spreads)
+
+
+def _chart(title: str, series: dict[str, list[float]]) -> Chart:
+    everything = [value for values in series.values() for value in values]
+    low, high = min(everything), max(everything)
+    shares = {
+        side: [(value - low) / (high - low) if high > low else 0.5 for value in values]
+        for side, values in series.items()
+    }
+    return Chart(title, low, high, shares)
