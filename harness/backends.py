@@ -1,0 +1,50 @@
+"""What the supervisor and the preflight know of each backend. Nothing here imports torch.
+
+A new backend needs an entry in `BACKENDS` and a runtime module with a `spawn(ranks)`.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    name: str
+    # What the fork server imports.
+    module: str
+    # What its workers import, by import name. The checks of a package follow from this.
+    packages: tuple[str, ...]
+    # The values of `runtime.device` that it can run on.
+    devices: tuple[str, ...]
+    # For messages. `{mode}` stands for `runtime.mode`.
+    label: str
+    # Whether each CPU device is a process of its own. Only then can a CPU job span hosts.
+    process_per_cpu_device: bool
+    # Whether it can shard one tensor over several devices.
+    shards_tensors: bool
+    # On a TPU, the processes of a host listen on consecutive ports from here.
+    first_tpu_port: int = 0
+
+    def describe(self, mode: str) -> str:
+        return self.label.format(mode=mode)
+
+
+XLA = Backend(
+    name="xla",
+    module="harness.runtime.xla.spawn",
+    packages=("torch", "torch_xla"),
+    devices=("tpu", "cpu"),
+    label="XLA, {mode}",
+    process_per_cpu_device=False,
+    shards_tensors=True,
+    first_tpu_port=8476,
+)
+EAGER = Backend(
+    name="eager",
+    module="harness.runtime.eager",
+    packages=("torch",),
+    devices=("cpu",),
+    label="eager, a process per device",
+    process_per_cpu_device=True,
+    shards_tensors=False,
+)
+BACKENDS = {backend.name: backend for backend in (XLA, EAGER)}
