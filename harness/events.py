@@ -19,6 +19,10 @@ class Event(BaseModel):
     def __init_subclass__(cls, kind: str) -> None:
         cls.kind, _KINDS[kind] = kind, cls
 
+    def __getitem__(self, name: str) -> Any:
+        """A recipe's `supervise` may read an event as the JSON object that it came as."""
+        return self.message[name] if isinstance(self, Custom) else getattr(self, name)
+
 
 def parse(message: Message) -> Event:
     known = _KINDS.get(message["kind"])

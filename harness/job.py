@@ -15,7 +15,7 @@ class Job:
     probe: bool = False
     # What the recipe's `prepare` returned.
     prepared: dict[str, Any] = field(default_factory=dict)
-    # The checkpoint to start from, and those that were passed over as torn.
+    # The checkpoint to start from, and those that were skipped as torn.
     resume: str | None = None
     torn: tuple[str, ...] = ()
     # False where the hosts of a pod have no folder in common.

@@ -66,9 +66,9 @@ def on_xla(devices, function, *arguments, execution="replay"):
 def _start(devices, execution, function, arguments):
     import torch_xla.runtime as xr
 
-    from harness.runtime.xla.lockstep import Turns
+    from harness.runtime.xla.lockstep import Lockstep
     from harness.runtime.xla.spmd import SpmdRuntime
 
     os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(devices))
     xr.use_spmd()
-    return function(SpmdRuntime(execution, Turns(), print), *arguments)
+    return function(SpmdRuntime(execution, Lockstep(), print), *arguments)

@@ -1,23 +1,17 @@
 """Jobs on launchers that all tests share, so that torch_xla is imported once and not per test."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checkpoint.storage import Folder, candidates_in
 from harness.config.compose import compose
 from harness.config.job import JobConfig
 from harness.errors import HarnessError
-from harness.job import Job
-from harness.launch.attempts import run_recipe
-from harness.launch.launcher import Launcher
+from harness.launch.launcher import Launcher, Limit
 from harness.launch.logs import Logs
-from harness.launch.probe import await_import
-from harness.launch.resume import plan_resume
-from harness.launch.supervisor import Supervisor
-from harness.launch.watch import Limit
+from harness.launch.run import run
 from harness.placement import Placement
-from harness.pod.peers import Peers
 from harness.result import Result
 from harness.runtime.process_tree import descendants
 from harness.training.restore import Checkpoint
@@ -78,42 +72,29 @@ class Jobs:
         self._launchers = {}
         self.resources = ExitStack()
 
-    def prepare(self, *overrides, output=None):
-        output = output or self._folders.mktemp("job")
-        config = compose("config", JobConfig, [f"output='{output}'", *overrides])
-        placement = self._place(config)
-        job = Job(config=config.placed(placement), placement=placement)
-        return job, Supervisor(self._launcher(job), Peers(placement))
-
     def run(self, *overrides, output=None):
-        """What `run` does after its preflight."""
-        job, supervisor = self.prepare(*overrides, output=output)
-        config = job.config
-        result = Result("run", Path(config.output), {})
+        """The sequence of `run`, without the probe unless it is asked for."""
+        output = output or self._folders.mktemp("job")
+        keys = [f"output='{output}'", "preflight.probe=false", *overrides]
+        config = compose("config", JobConfig, keys)
+        launcher = self._launcher(config)
+        result = Result("run", Path(output), config.model_dump(mode="json", by_alias=True))
         result.open()
-        error = None
         try:
-            if config.recipe.trains:
-                job = plan_resume(job, config.train.resume, supervisor.peers)
-            run_recipe(
-                replace(job, prepared=config.recipe.prepare(config, print)), supervisor, result
-            )
-        except HarnessError as caught:
-            error = caught
-        assert not descendants(supervisor.launcher.pid), "a process outlived its job"
-        return Outcome(result.output, error, result.metrics)
+            run(config, result, launcher)
+        except HarnessError as error:
+            result.failure = error
+        result.close()
+        assert not descendants(launcher.pid), "a process outlived its job"
+        return Outcome(result.output, result.failure, result.metrics)
 
-    def _place(self, config):
-        count = config.runtime.devices or 1
-        processes = count if config.runtime.backend == "eager" else 1
-        return Placement(device="cpu", reason="a test", devices=count, processes=processes)
-
-    def _launcher(self, job):
-        backend = job.config.runtime.backend
+    def _launcher(self, config):
+        backend = config.runtime.backend
         if backend not in self._launchers or not self._launchers[backend].alive:
             logs = self.resources.enter_context(Logs(self._folders.mktemp("launcher"), 0))
-            launcher = self.resources.enter_context(Launcher(job.config, job.placement, logs))
-            imported = await_import(launcher, Limit("the test's patience", 300))
+            placement = Placement(device="cpu", reason="a test", devices=1, processes=1)
+            launcher = self.resources.enter_context(Launcher(config, placement, logs))
+            imported = launcher.await_import(Limit("the test's patience", 300))
             assert imported.status == "ok", imported
             self._launchers[backend] = launcher
         return self._launchers[backend]

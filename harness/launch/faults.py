@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import Blame, DeadlineError, Fault, HarnessError, WorkerError, where, who_starts
+from harness.events import Starting
 from harness.runtime import stacks
 from harness.signals import interruption
 
@@ -25,16 +26,6 @@ class Rank:
     exited: bool = False
     # Those that it has been in.
     phases: set[str] = field(default_factory=set)
-
-
-@dataclass(frozen=True)
-class Starting:
-    """A worker process that has no rank yet."""
-
-    pid: int
-    thread: int
-    # Its number on this host, where each chip has a process.
-    chip: int | None
 
 
 def _about(rank: Rank, kind: type[HarnessError], message: str) -> HarnessError:

@@ -12,14 +12,19 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import IO, Any
 
+from harness import events
 from harness.config.job import JobConfig
+from harness.findings import Finding
 from harness.job import Job
+from harness.launch import faults
 from harness.launch.logs import Logs
 from harness.placement import Placement
-from harness.runtime.channel import Channel, Message
-from harness.runtime.process_tree import kill_descendants
+from harness.runtime import stacks
+from harness.runtime.channel import Channel
+from harness.runtime.process_tree import descendants, kill_descendants
 
 # `-c` would put the working folder on the path, so the supervisor's own path is handed over.
 _START = (
@@ -29,7 +34,18 @@ _START = (
 # Reading in turns, not on every event, keeps the supervisor off the workers' cores.
 _POLL_S = 0.02
 _CLEANUP_S = 30
-_ENDINGS = {"process_ended": 1, "job_ended": 2, "launcher_ended": 3}
+_ENDINGS = ("worker", "job", "launcher")
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A deadline, with the key that set it."""
+
+    key: str
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.key}={self.seconds:g}"
 
 
 def worker_environment(placement: Placement) -> dict[str, str]:
@@ -43,13 +59,13 @@ class Launcher:
 
     def __init__(self, config: JobConfig, placement: Placement, logs: Logs) -> None:
         self.logs = logs
-        # Set once the import is through.
+        self._imported: events.Imported | None = None
         self.pid: int | None = None
         self.busy = False
         self.alive = True
         # Whether `poll` returns as soon as there is an event, for a caller that minds latency.
         self.prompt = False
-        self._rank_channels: dict[int, Channel] = {}
+        self._rank_channels: dict[int | None, Channel] = {}
         self._process_channels: dict[int, Channel] = {}
         # An abstract address has no length limit to meet and leaves no file behind.
         self._address = f"\0xla-harness-{secrets.token_hex(8)}"
@@ -88,19 +104,43 @@ class Launcher:
         except subprocess.TimeoutExpired:
             pass  # a process stuck in a device driver cannot be waited for
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(self.keeper.pid, signal.SIGKILL)  # in case the keeper itself was killed
+            self._kill_group()
         self.poll()
         for key in list(self._selector.get_map().values()):
             key.fileobj.close()  # type: ignore[union-attr]
         self._selector.close()
 
+    def await_import(self, limit: Limit) -> Finding:
+        """Wait until the launcher has imported its backend, and return that as `probe.import`."""
+        deadline, check = time.monotonic() + limit.seconds, "probe.import"
+        while not self._imported:
+            if time.monotonic() > deadline:
+                return self.logs.explain(check, f"the import hung past {limit}{self._stack()}")
+            for event in self.poll():
+                if isinstance(event, events.ImportFailed):
+                    self.logs.record(None, event.traceback)
+                    return self.logs.explain(check, event.found)
+                if isinstance(event, events.Ended):
+                    ending = faults.how_it_ended(event.status, out_of_memory=False)
+                    return self.logs.explain(check, f"the import {ending}")
+        return Finding(check, "ok", self._imported.found)
+
+    def _stack(self) -> str:
+        """Have the launcher write its stack to the host's log, and return it as a clause."""
+        for process in descendants(self.keeper.pid)[:1]:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, stacks.DUMP_SIGNAL)
+        for _ in range(10):
+            self.poll()
+        current = [stack for stack in stacks.parse(self.logs.recent()).values() if stack.current]
+        return f", at:\n{current[0]}" if current else ""
+
     def start(self, job: Job) -> None:
         self.busy = True
         self._process_channels.clear()
-        stacks = str(self.logs.stacks.resolve())
+        folder = str(self.logs.stacks.resolve())
         with suppress(BrokenPipeError):  # `poll` will tell how the launcher died
-            self._control.send("run", job=job.to_json(), address=self._address, stacks=stacks)
+            self._control.send("run", job=job.to_json(), address=self._address, stacks=folder)
 
     def order(self, rank: int, kind: str, **fields: Any) -> None:
         """To a rank that has said hello, from any thread. If it has died, `poll` will tell."""
@@ -119,27 +159,37 @@ class Launcher:
         while self.busy and self.alive and self.pid and time.monotonic() < deadline:
             kill_descendants(self.pid)
             self.poll()
+        if not self.alive:
+            self._kill_group()
 
-    def poll(self) -> list[Message]:
+    def _kill_group(self) -> None:
+        """Without the keeper, nothing else would end a worker that holds the devices."""
+        with suppress(ProcessLookupError):
+            os.killpg(self.keeper.pid, signal.SIGKILL)
+
+    def poll(self) -> list[events.Event]:
         """After a short pause, the events that have come. Output goes straight to the logs."""
         if self.prompt:
             self._selector.select(_POLL_S)
         else:
             time.sleep(_POLL_S)
-        events: list[Message] = []
+        heard: list[events.Event] = []
         # Several turns, so that what a rank said just before it ended is not left behind.
         for _ in range(8):
             if not (ready := self._selector.select(0)):
                 break
             for key, _ in ready:
-                events += self._read(key)
+                heard += self._read(key)
         if self.alive and self.keeper.poll() is not None:
             self.alive = False
-            events.append({"kind": "launcher_ended", "status": self.keeper.returncode})
+            status = self.keeper.returncode
+            heard.append(events.Ended(process="launcher", pid=self.keeper.pid, status=status))
         # A process's end explains less than its last words, and more than its parent's end.
-        return sorted(events, key=lambda event: _ENDINGS.get(event["kind"], 0))
+        return sorted(
+            heard, key=lambda e: _ENDINGS.index(e.process) if isinstance(e, events.Ended) else -1
+        )
 
-    def _read(self, key: selectors.SelectorKey) -> Iterator[Message]:
+    def _read(self, key: selectors.SelectorKey) -> Iterator[events.Event]:
         if key.fileobj is self._listener:
             self._accept()
         elif isinstance(key.data, Channel):
@@ -147,26 +197,26 @@ class Launcher:
             if messages is None:
                 self._selector.unregister(key.fileobj)
                 key.data.connection.close()
-            for message in messages or ():
-                self._note(message, key.data)
-                yield message
+            for event in map(events.parse, messages or ()):
+                self._note(event, key.data)
+                yield event
         else:
             self._copy_output(key.data)
 
-    def _note(self, message: Message, source: Channel) -> None:
-        match message["kind"]:
-            case "hello":
-                self._rank_channels[message["rank"]] = source
-            case "starting":
-                self._process_channels[message["pid"]] = source
-            case "ready":
-                self.pid = message["pid"]
-            case "job_ended":
+    def _note(self, event: events.Event, source: Channel) -> None:
+        match event:
+            case events.RankStarted():
+                self._rank_channels[event.rank] = source
+            case events.Starting():
+                self._process_channels[event.pid] = source
+            case events.Imported():
+                self._imported, self.pid = event, event.pid
+            case events.Ended(process="job"):
                 self.busy = False
-            case "launcher_ended":
+            case events.Ended(process="launcher"):
                 self.alive = False
-            case "output":
-                self.logs.from_rank(message["rank"], message["stream"], message["text"])
+            case events.Printed():
+                self.logs.from_rank(event.rank, event.stream, event.text)
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from harness.console import relay
 from harness.explain import Cause, diagnose_text
+from harness.findings import Finding
 from harness.preflight.facts.host import LOG_FOLDER
 from harness.redact import redact
 
@@ -88,6 +89,14 @@ class Logs:
     def likely_cause(self) -> Cause | None:
         """What `explain` makes of the present job's logs."""
         return next((cause for cause in diagnose_text(self.recent()) if not cause.echo), None)
+
+    def explain(self, check: str, found: str) -> Finding:
+        """Return a failure of the probe, with its cause if these logs show one."""
+        if cause := self.likely_cause():
+            shown = found if cause.line in found else f"{found}\n{cause.line}"
+            return Finding(check, "fail", shown, cause.cause, cause.fix)
+        fix = f"read {self.host_log}; if the host is only slow, raise preflight.probe_s"
+        return Finding(check, "fail", found, "Every worker would fail in the same way.", fix)
 
     def recent(self, limit: int = 1 << 20) -> str:
         """The end of what the present job wrote: files also hold earlier runs and attempts."""

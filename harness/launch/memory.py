@@ -41,6 +41,9 @@ class MemoryWatch:
             self._resident_when_measured = resident
             self.peak = max(self.peak, self._total("memory_full_info", "pss"))
 
+    def metrics(self) -> dict[str, float]:
+        return {"peak_rss_mb": self.peak / 1e6} if self.peak else {}
+
     def ran_out(self) -> bool:
         """Whether the kernel killed for want of memory in the last few seconds."""
         return _count_oom_kills() > self._oom_kills[0]

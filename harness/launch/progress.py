@@ -5,8 +5,7 @@ from typing import Any
 
 from rich import progress
 
-from harness import console
-from harness.runtime.channel import Message
+from harness import console, events
 from harness.units import format_bytes
 
 _LINE_EVERY_S = 10.0
@@ -21,14 +20,14 @@ class Progress:
         # Since the last time that anything was shown.
         self._seconds, self._timed = 0.0, 0
 
-    def add(self, event: Message) -> None:
-        match event["kind"]:
-            case "plan":
-                self._begin(event["done"], event["last"])
-            case "loss":
+    def add(self, event: events.Event) -> None:
+        match event:
+            case events.Planned():
+                self._begin(event.done, event.last)
+            case events.StepDone():
                 self._show(event)
-            case "note":
-                (console.warn if event["warning"] else console.say)(event["text"])
+            case events.Note():
+                (console.warn if event.warning else console.say)(event.text)
 
     def close(self) -> None:
         if self._bar:
@@ -49,15 +48,15 @@ class Progress:
             self._bar.add_task("compiling", total=last, completed=done)
             self._bar.start()
 
-    def _show(self, event: Message) -> None:
-        now, step = time.monotonic(), event["step"]
-        if event["seconds"]:
-            self._seconds, self._timed = self._seconds + event["seconds"], self._timed + 1
+    def _show(self, event: events.StepDone) -> None:
+        now, step = time.monotonic(), event.step
+        if event.seconds:
+            self._seconds, self._timed = self._seconds + event.seconds, self._timed + 1
         pause = _REDRAW_EVERY_S if self._bar else _LINE_EVERY_S
         if now - self._shown_at < pause and step not in (self._first, self._last):
             return
         self._shown_at = now
-        text = f"step {step}/{self._last}  loss {event['loss']:.6f}"
+        text = f"step {step}/{self._last}  loss {event.loss:.6f}"
         if self._timed:
             text += f"  {1000 * self._seconds / self._timed:.1f} ms a step"
         self._seconds, self._timed = 0.0, 0

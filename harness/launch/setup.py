@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from harness.config.job import JobConfig
@@ -17,30 +16,25 @@ from harness.preflight.static import Examination
 from harness.result import Result
 
 if TYPE_CHECKING:
+    from harness.launch.launcher import Launcher
     from harness.launch.supervisor import Supervisor
 
 _PROBE_IDS = ("probe.import", "probe.numpy", "probe.devices", "probe.collectives")
 
 
-class Setup:
+class Setup(ExitStack):
     """Leaving the `with` block ends the launcher and closes the links to other hosts."""
 
     def __init__(
         self, config: JobConfig, examination: Examination, result: Result, everything: bool
     ) -> None:
+        super().__init__()
         self.config = config
         self.placement = examination.placement
         self.peers = Peers(self.placement)
         self._examination = examination
         self._result = result
         self._everything = everything
-        self._resources = ExitStack()
-
-    def __enter__(self) -> "Setup":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._resources.__exit__(*error)  # type: ignore[arg-type]
 
     def check_hosts(self) -> None:
         """Report the static findings and, on a pod, agree on them with the other hosts."""
@@ -53,42 +47,43 @@ class Setup:
             self._skip_probe("the static checks failed")
             raise failure
 
-    @cached_property
-    def supervisor(self) -> "Supervisor":
-        """The first use starts the launcher, which imports torch in the background."""
+    def start_launcher(self, lent: "Launcher | None" = None) -> "Supervisor":
+        """Start the launcher, which imports torch in the background, unless one is lent."""
+        # Imported here, since a static `doctor` needs none of them.
         from harness.launch.launcher import Launcher
         from harness.launch.logs import Logs
         from harness.launch.supervisor import Supervisor
 
-        if dropped := self.placement.dropped_variables:
-            say(
-                f"Starting the workers without {', '.join(dropped)}: torch_xla sets each one's own."
-            )
-        logs = self._resources.enter_context(Logs(self._result.output, self.placement.host_index))
-        launcher = self._resources.enter_context(Launcher(self.config, self.placement, logs))
-        return Supervisor(launcher, self.peers)
+        if dropped := ", ".join(self.placement.dropped_variables):
+            say(f"Starting the workers without {dropped}: torch_xla sets each one's own.")
+        logs = self.enter_context(Logs(self._result.output, self.placement.host_index))
+        launcher = lent or self.enter_context(Launcher(self.config, self.placement, logs))
+        launcher.logs, launcher.prompt = logs, False
+        self.supervisor = self.enter_context(Supervisor(launcher, self.peers))
+        return self.supervisor
 
     def probe(self) -> None:
         preflight = self.config.preflight
-        passed_over = report.apply_skips([Finding(i, "ok", "") for i in _PROBE_IDS], preflight.skip)
-        if preflight.sysroot or not preflight.probe or all(f.status == "skip" for f in passed_over):
+        skipped = report.apply_skips([Finding(i, "ok", "") for i in _PROBE_IDS], preflight.skip)
+        if preflight.sysroot or not preflight.probe or all(f.status == "skip" for f in skipped):
             self._skip_probe("preflight.sysroot is set" if preflight.sysroot else "not asked for")
             return
-        from harness.launch.probe import await_import, probe_devices
-        from harness.launch.watch import Limit
+        from harness.launch.launcher import Limit
+        from harness.launch.probe import probe_devices
 
+        supervisor = getattr(self, "supervisor", None) or self.start_launcher()
         limit = Limit("preflight.probe_s", preflight.probe_s)
         with self.peers.together():
-            imported = await_import(self.supervisor.launcher, limit)
+            imported = supervisor.launcher.await_import(limit)
             self.add([imported])
-            # Nothing can run without the import, so this failure cannot be passed over.
+            # Nothing can run without the import, so this failure cannot be skipped.
             if failure := report.failure([imported]):
                 self._skip_probe("the import failed")
                 raise failure
         with self.peers.together():
             job = Job(config=self.config, placement=self.placement, probe=True)
             began = time.monotonic()
-            findings = probe_devices(self.supervisor, job, limit)
+            findings = probe_devices(supervisor, job, limit)
             self._result.metrics["probe_s"] = time.monotonic() - began
             if failure := self.add(findings):
                 raise failure
@@ -109,7 +104,7 @@ class Setup:
             self._result.preflight += error.findings
             self._skip_probe("the roll call failed")
             raise
-        self.peers = Peers(self.placement, self._resources.enter_context(links))
+        self.peers = Peers(self.placement, self.enter_context(links))
         self.add(links.findings)
 
     def _skip_probe(self, reason: str) -> None:

@@ -1,20 +1,23 @@
-"""Running a job under watch, on this host and in step with the others."""
+"""The one restart loop: attempts at a job, on this host and in step with the others."""
 
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from harness.config.schema import WatchdogConfig
-from harness.errors import Fault
+from harness.errors import Fault, HarnessError, WorkerError
+from harness.events import Event
+from harness.explain import describe
 from harness.job import Job
-from harness.launch.launcher import Launcher
+from harness.launch.launcher import Launcher, Limit
 from harness.launch.memory import MemoryWatch
-from harness.launch.watch import Limit, Watch
+from harness.launch.watch import Watch
 from harness.pod.peers import Peers
-from harness.runtime.channel import Message
 from harness.signals import Signalled, interruption
 
+# Bad input and wrong numbers would only come again.
+RESTARTABLE = ("worker", "deadline")
 # Another host's fault may be the effect of one here that is about to show.
 _AFTER_PEER_FAULT_S = 0.3
 
@@ -29,35 +32,83 @@ def watchdog_limits(config: WatchdogConfig) -> dict[str, Limit]:
     }
 
 
-class Supervisor:
+class Policy:
+    """What differs between training and serving. This one stops when asked, and never restarts."""
+
+    def __init__(self, supervisor: "Supervisor") -> None:
+        self.supervisor = supervisor
+
+    def on_event(self, event: Event) -> None:
+        pass
+
+    def goes_on(self, watch: Watch) -> bool:
+        """Tend the attempt between polls, and return False to end it."""
+        supervisor = self.supervisor
+        if not watch.stopping and (supervisor.preempted or supervisor.peers.asked_to_stop):
+            supervisor.preempted = True
+            supervisor.peers.ask_to_stop()
+            watch.stop()
+        return True
+
+    def ended(self, watch: Watch) -> Fault | None:
+        """Return the attempt's fault, if it had one. Its processes are killed next."""
+        return watch.fault
+
+    def restart(self, job: Job, error: HarnessError) -> Job | None:
+        """Return the next attempt's job, or None if the work is over, or raise to give up."""
+        raise error
+
+
+class Supervisor(ExitStack):
     def __init__(self, launcher: Launcher, peers: Peers) -> None:
+        super().__init__()
         self.launcher = launcher
         self.peers = peers
         self.memory = MemoryWatch()
         self.preempted = False
 
-    def run(
-        self, job: Job, limits: Mapping[str, Limit], on_event: Callable[[Message], None]
-    ) -> Fault | None:
-        """This host's fault, if it had one. No process of the job is left on return."""
-        watch = Watch(self.launcher, job, limits, self.memory, on_event)
-        try:
-            with self._deferring_sigterm():
-                self._follow(watch)
-            fault = watch.fault
-        except Signalled as signalled:
-            fault = Fault(interruption(signalled.number))
-        self.launcher.end_job()
-        watch.collect_logs()
-        return fault
+    def supervise(self, first: Job, policy: Policy) -> None:
+        """Run attempts until one ends well or the policy gives up."""
+        job: Job | None = first
+        limits = watchdog_limits(first.config.watchdog)
+        while job:
+            if not self.launcher.alive:
+                self._replace_launcher(job, limits["startup"])
+            fault = self.attempt(job, limits, policy)
+            explicable = fault and fault.error.kind in RESTARTABLE
+            if fault and explicable and (cause := self.launcher.logs.likely_cause()):
+                fault.error.message += f"\n{describe(cause)}"
+            error = self.peers.settle(fault)
+            if error and error.kind == "signal":
+                raise error
+            job = policy.restart(job, error) if error else None
 
-    def _follow(self, watch: Watch) -> None:
+    def run(
+        self, job: Job, limits: Mapping[str, Limit], on_event: Callable[[Event], None]
+    ) -> Fault | None:
+        """Make one attempt that only passes its events on."""
+        policy = Policy(self)
+        policy.on_event = on_event  # type: ignore[method-assign, assignment]
+        return self.attempt(job, limits, policy)
+
+    def attempt(self, job: Job, limits: Mapping[str, Limit], policy: Policy) -> Fault | None:
+        """Return this host's fault, if it had one. No process of the job is left by then."""
+        watch = Watch(self.launcher, job, limits, self.memory, policy.on_event)
+        interrupted = None
+        try:
+            with self.deferring_sigterm():
+                self._follow(watch, policy)
+        except Signalled as signalled:
+            interrupted = Fault(interruption(signalled.number))
+        finally:
+            fault = policy.ended(watch)
+            self.launcher.end_job()
+            watch.collect_logs()
+        return interrupted or fault
+
+    def _follow(self, watch: Watch, policy: Policy) -> None:
         trouble_since = None
-        while watch.advance():
-            if not watch.stopping and (self.preempted or self.peers.asked_to_stop):
-                self.preempted = True
-                self.peers.ask_to_stop()
-                watch.stop()
+        while watch.advance() and policy.goes_on(watch):
             if trouble := self.peers.trouble():
                 trouble_since = trouble_since or time.monotonic()
                 if time.monotonic() - trouble_since > _AFTER_PEER_FAULT_S:
@@ -65,9 +116,14 @@ class Supervisor:
                         watch.suspect_hang()
                     return
 
+    def _replace_launcher(self, job: Job, limit: Limit) -> None:
+        self.launcher = self.enter_context(Launcher(job.config, job.placement, self.launcher.logs))
+        if (imported := self.launcher.await_import(limit)).status == "fail":
+            raise WorkerError(f"{imported.found}\nfix: {imported.fix}", phase="import")
+
     @contextmanager
-    def _deferring_sigterm(self) -> Iterator[None]:
-        """Pre-emption leaves time to save. It may signal more than once, so a repeat is ignored."""
+    def deferring_sigterm(self) -> Iterator[None]:
+        """Note SIGTERM in `preempted`, so that there is time to save or to drain."""
         before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "preempted", True))
         try:
             yield

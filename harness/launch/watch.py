@@ -5,30 +5,21 @@ import signal
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 
+from harness import events
 from harness.errors import Blame, DeadlineError, Fault, WorkerError, error_from, where
 from harness.job import Job
 from harness.launch import faults
-from harness.launch.faults import Rank, Starting
-from harness.launch.launcher import Launcher
+from harness.launch.faults import Rank
+from harness.launch.launcher import Launcher, Limit
 from harness.launch.memory import MemoryWatch
 from harness.runtime import stacks
-from harness.runtime.channel import Message
 
 # A peer's closed connection is an effect. Its cause gets this long to show itself.
 _ECHO_WAIT_S = 0.5
 # Before the first step has ended there is nothing to save, and its compile may take minutes.
 _FIRST_STEP_WAIT_S = 10.0
-
-
-@dataclass(frozen=True)
-class Limit:
-    key: str
-    seconds: float
-
-    def __str__(self) -> str:
-        return f"{self.key}={self.seconds:g}"
 
 
 class Watch:
@@ -38,7 +29,7 @@ class Watch:
         job: Job,
         limits: Mapping[str, Limit],
         memory: MemoryWatch,
-        on_event: Callable[[Message], None],
+        on_event: Callable[[events.Event], None],
     ) -> None:
         """`limits` has the longest silence for `startup`, `train` and any other phase."""
         self.ranks: dict[int, Rank] = {}
@@ -50,7 +41,7 @@ class Watch:
         self._faults: list[Fault] = []
         self._first_fault_at = 0.0
         self._last_heard = time.monotonic()
-        self._starting: dict[int, Starting] = {}
+        self._starting: dict[int, events.Starting] = {}
         self._pids: set[int] = set()
         self._has_trained = False
         self._stop_asked_at: float | None = None
@@ -104,51 +95,43 @@ class Watch:
         if not self._faults and (phases or self._starting):
             self._report_hang(self._limit(next(iter(phases), "startup")))
 
-    def _handle(self, event: Message) -> None:
-        now = time.monotonic()
-        match event["kind"]:
-            case "output":
+    def _handle(self, event: events.Event) -> None:
+        now, log = time.monotonic(), partial(self._launcher.logs.record, event.rank)
+        match event:
+            case events.Printed():
                 return  # a rank that only prints is not making progress
-            case "starting":
-                self._starting[event["pid"]] = Starting(
-                    event["pid"], event["thread"], event["chip"]
-                )
-                self._pids.add(event["pid"])
-            case "loss":
-                self._has_trained = True
-            case "hello":
-                self._starting.pop(event["pid"], None)
-                self.ranks[event["rank"]] = Rank(event["rank"], event["pid"], event["thread"], now)
+            case events.Starting():
+                self._starting[event.pid] = event
+                self._pids.add(event.pid)
+            case events.RankStarted(rank=int(number)):
+                self._starting.pop(event.pid, None)
+                self.ranks[number] = Rank(number, event.pid, event.thread, now)
                 self._memory.relist()
-            case "at":
-                rank = self.ranks[event["rank"]]
-                if event["phase"] not in rank.phases:
-                    rank.phases.add(event["phase"])
-                    began = where(event["phase"], event["step"])
-                    self._launcher.logs.record(rank.number, f"{time.strftime('%X')} {began}")
-                rank.phase, rank.step, rank.heard = event["phase"], event["step"], now
-            case "done":
-                self.ranks[event["rank"]].done = True
-                self._launcher.logs.record(event["rank"], f"{time.strftime('%X')} done")
-            case "exited":
-                self.ranks[event["rank"]].exited = True
-            case "note":
-                self._launcher.logs.record(event["rank"], event["text"])
-            case "failure":
-                self._rank_failed(event)
-            case "process_ended" | "job_ended":
-                self._process_ended(event["pid"], event["status"])
-            case "launcher_ended":
-                ending = faults.how_it_ended(event["status"], self._memory.ran_out())
+            case events.Heartbeat(rank=int(number)):
+                rank = self.ranks[number]
+                if event.phase not in rank.phases:
+                    rank.phases.add(event.phase)
+                    log(f"{time.strftime('%X')} {where(event.phase, event.step)}")
+                rank.phase, rank.step, rank.heard = event.phase, event.step, now
+            case events.StepDone():
+                self._has_trained = True
+            case events.RankDone(rank=int(number)):
+                self.ranks[number].done, self.ranks[number].exited = True, event.exited
+                log(f"{time.strftime('%X')} done")
+            case events.Note():
+                log(event.text)
+            case events.Failed():
+                error = error_from(event.error_kind, event.exit_code, event.message)
+                error.rank, error.phase, error.step = event.rank, event.phase, event.step
+                log(event.traceback)
+                self._add(Fault(error, Blame.ECHO if event.echo else Blame.CAUSE))
+            case events.Ended(process="launcher"):
+                ending = faults.how_it_ended(event.status, self._memory.ran_out())
                 self._add(Fault(WorkerError(f"The launcher {ending} mid-run.", phase="launch")))
+            case events.Ended():
+                self._process_ended(event.pid, event.status)
         self._last_heard = now
         self._on_event(event)
-
-    def _rank_failed(self, event: Message) -> None:
-        error = error_from(event["error_kind"], event["exit_code"], event["message"])
-        error.rank, error.phase, error.step = event["rank"], event["phase"], event["step"]
-        self._launcher.logs.record(event["rank"], event["traceback"])
-        self._add(Fault(error, Blame.ECHO if event["echo"] else Blame.CAUSE))
 
     def _process_ended(self, pid: int, status: int) -> None:
         ranks = [rank for rank in self.ranks.values() if rank.pid == pid]

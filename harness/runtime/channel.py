@@ -5,7 +5,7 @@ import socket
 import threading
 from typing import Any
 
-Message = dict[str, Any]
+from harness.events import Event, Message
 
 
 class Channel:
@@ -24,6 +24,9 @@ class Channel:
         line = json.dumps({"kind": kind, **fields}).encode() + b"\n"
         with self._sending:
             self.connection.sendall(line)
+
+    def emit(self, event: Event) -> None:
+        self.send(event.kind, **vars(event))
 
     def receive(self) -> list[Message] | None:
         """The messages that one read completes, or None once the other end has gone."""

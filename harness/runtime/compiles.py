@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from harness.errors import where
+from harness.events import Counted
 from harness.runtime.protocol import Tensors
 from harness.runtime.worker import Worker
 
@@ -37,7 +38,7 @@ class CompileWatch:
             costs = runtime.costs()
             timed = {"compile_s": costs.compile_s} if costs and costs.compile_s else {}
             values = {**counts, **timed, "cpu_fallbacks": runtime.fallbacks()}
-            reporter.send("counters", values=values | self._worker.device_memory())
+            reporter.emit(Counted(values=values | self._worker.device_memory()))
 
     def _warn(self, batch: Tensors) -> None:
         self._warnings += 1
@@ -76,9 +77,9 @@ class StepCosts:
 
     def report(self) -> None:
         if self._steps:
-            figures = {"graphs_per_step": round(self._graphs / self._steps)}
+            graphs = {"graphs_per_step": round(self._graphs / self._steps)}
             traced = {"trace_ms": 1000 * self._trace_s / self._steps} if self._trace_s else {}
-            self._worker.reporter.send("counters", values=figures | traced)
+            self._worker.reporter.emit(Counted(values=graphs | traced))
 
 
 def _shapes(batch: Tensors) -> dict[str, str]:

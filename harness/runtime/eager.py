@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.events import Ended
 from harness.runtime.grid import Grid, OneDevice
 from harness.runtime.protocol import PeerLost, Step, Tensors
 from harness.runtime.ranks import Ranks
@@ -63,7 +64,7 @@ def spawn(ranks: Ranks) -> None:
     # This process is about to end, perhaps before its thread has told of the last death.
     reporter = ranks.reporter()
     for process in processes:
-        reporter.send("process_ended", pid=process.pid, status=process.exitcode)
+        reporter.emit(Ended(process="worker", pid=process.pid or 0, status=process.exitcode or 0))
 
 
 class EagerRuntime:

@@ -12,14 +12,13 @@ from importlib import import_module
 from types import ModuleType
 from typing import NoReturn
 
+from harness.backends import BACKENDS
+from harness.events import Ended, Imported, ImportFailed, Message
 from harness.runtime import output
-from harness.runtime.channel import Channel, Message
+from harness.runtime.channel import Channel
 from harness.runtime.keeper import keep
 from harness.runtime.process_tree import adopt_orphans, end_own_descendants
-from harness.runtime.reporter import Reporter
 from harness.runtime.stacks import DUMP_SIGNAL
-
-_BACKENDS = {"xla": "harness.runtime.xla.spawn", "eager": "harness.runtime.eager"}
 
 
 def main() -> NoReturn:
@@ -35,17 +34,17 @@ def _serve(control: Channel, backend_name: str) -> NoReturn:
     # Collecting during a large import frees next to nothing, and takes a fifth of its time.
     gc.disable()
     try:
-        backend = import_module(_BACKENDS[backend_name])
+        backend = import_module(BACKENDS[backend_name].module)
     except Exception as error:
         found = f"the import raised {type(error).__name__}: {error}"
-        control.send("import_failed", found=found, traceback=traceback.format_exc())
+        control.emit(ImportFailed(found=found, traceback=traceback.format_exc()))
         os._exit(1)
     # Frozen objects are never touched by the collector, so forks go on sharing their pages.
     gc.freeze()
     gc.enable()
     loaded = [sys.modules[name] for name in ("torch", "torch_xla") if name in sys.modules]
     found = " and ".join(f"{module.__name__} {module.__version__}" for module in loaded)
-    control.send("ready", pid=os.getpid(), found=f"imported {found}")
+    control.emit(Imported(pid=os.getpid(), found=f"imported {found}"))
     while (orders := control.receive()) is not None:
         for order in orders:
             pid = os.fork()
@@ -54,12 +53,13 @@ def _serve(control: Channel, backend_name: str) -> NoReturn:
                 _run_job(backend, order)
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             end_own_descendants()
-            control.send("job_ended", pid=pid, status=status)
+            control.emit(Ended(process="job", pid=pid, status=status))
     os._exit(0)
 
 
 def _run_job(backend: ModuleType, order: Message) -> NoReturn:
     from harness.runtime.ranks import Ranks, fail  # imports torch, so not at the top
+    from harness.runtime.worker import Reporter
 
     reporter = Reporter(Channel.connect(order["address"]), None)
     try:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from harness.events import Ended
 from harness.runtime.channel import Channel
 from harness.runtime.process_tree import adopt_orphans, end_own_descendants
 
@@ -30,7 +31,8 @@ def keep(control_fd: int, lifeline_fd: int, launcher: Callable[[Channel], None])
         while not select.select([lifeline_fd], [], [], 0.05)[0]:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                control.send("launcher_ended", status=os.waitstatus_to_exitcode(status))
+                status = os.waitstatus_to_exitcode(status)
+                control.emit(Ended(process="launcher", pid=pid, status=status))
                 break
     finally:
         end_own_descendants()

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from harness.errors import WrongResultError
+from harness.events import Probed
 from harness.runtime.protocol import Runtime, Tensors
 from harness.runtime.worker import Worker
 from harness.units import plural
@@ -12,14 +13,14 @@ from harness.units import plural
 def main(worker: Worker) -> None:
     runtime, reporter = worker.runtime, worker.reporter
     devices = plural(runtime.devices, f"{runtime.describe_device()} device")
-    reporter.send("probed", id="probe.devices", found=f"the runtime has {devices}")
+    reporter.emit(Probed(id="probe.devices", found=f"the runtime has {devices}"))
     reporter.at("probe.numpy")
     _round_trip(runtime)
-    reporter.send("probed", id="probe.numpy", found="an array came back from the device unchanged")
+    reporter.emit(Probed(id="probe.numpy", found="an array came back from the device unchanged"))
     reporter.at("probe.collectives")
     _collectives(runtime)
     found = f"all-reduce and all-gather are right on {devices}"
-    reporter.send("probed", id="probe.collectives", found=found)
+    reporter.emit(Probed(id="probe.collectives", found=found))
 
 
 def _round_trip(runtime: Runtime) -> None:

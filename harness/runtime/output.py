@@ -4,9 +4,12 @@ import os
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
-from harness.runtime.reporter import Reporter
+from harness.events import Printed
+
+if TYPE_CHECKING:
+    from harness.runtime.worker import Reporter
 
 # Ranks may be threads, and they share `sys.stdout`.
 _local = threading.local()
@@ -19,7 +22,7 @@ def install() -> None:
             setattr(sys, name, _RankStream(name, getattr(sys, name)))
 
 
-def route_this_thread(reporter: Reporter) -> None:
+def route_this_thread(reporter: "Reporter") -> None:
     _local.route = os.getpid(), reporter
 
 
@@ -33,7 +36,7 @@ class _RankStream:
         # A forked data loader inherits the route, but must not write into the rank's channel.
         if reporter is None or pid != os.getpid() or not isinstance(text, str):
             return self._original.write(text)
-        reporter.send("output", stream=self._name, text=text)
+        reporter.emit(Printed(stream=self._name, text=text))
         return len(text)
 
     def writelines(self, lines: Iterable[str]) -> None:

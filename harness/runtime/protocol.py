@@ -68,7 +68,7 @@ class Runtime(Protocol):
         """
 
     def grid(self, shards: int) -> Grid:
-        """The devices as replicas of `shards` devices each. Without SPMD it is this rank's device."""
+        """Return the devices as replicas of `shards` each. Without SPMD, this rank's device."""
 
     def all_reduce(self, tensors: list[Tensor]) -> list[Tensor]:
         """The sum of each over the parts."""

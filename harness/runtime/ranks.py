@@ -13,13 +13,13 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
+from harness import events
 from harness.errors import HarnessError, WorkerError, where, who_starts
 from harness.job import Job
 from harness.runtime import output, stacks
 from harness.runtime.channel import Channel
 from harness.runtime.protocol import PeerLost, Runtime
-from harness.runtime.reporter import Reporter
-from harness.runtime.worker import Worker
+from harness.runtime.worker import Reporter, Worker
 
 
 class Ranks:
@@ -48,7 +48,8 @@ class Ranks:
                 child = signal.sigwaitinfo([signal.SIGCHLD])
                 if child.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED):
                     sign = 1 if child.si_code == os.CLD_EXITED else -1
-                    reporter.send("process_ended", pid=child.si_pid, status=sign * child.si_status)
+                    status = sign * child.si_status
+                    reporter.emit(events.Ended(process="worker", pid=child.si_pid, status=status))
 
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         threading.Thread(target=report, daemon=True).start()
@@ -68,7 +69,9 @@ class Ranks:
             self._listen_for_stop(channel)
 
     def _announce(self, chip: int | None) -> None:
-        self._process.send("starting", pid=os.getpid(), thread=threading.get_ident(), chip=chip)
+        self._process.emit(
+            events.Starting(pid=os.getpid(), thread=threading.get_ident(), chip=chip)
+        )
 
     def _listen_for_stop(self, channel: Channel) -> None:
         """The supervisor orders it, and pre-emption may also signal this process itself."""
@@ -106,19 +109,20 @@ class Ranks:
         rank: int,
         local_rank: int,
         connect: Callable[[], Runtime],
-        main: Callable[[Worker], None],
+        main: Callable[[Worker], bool | None],
     ) -> None:
+        """Run one rank. `main` returns True if it ended by `sys.exit(0)`."""
         reporter = self.reporter(rank)
-        reporter.send("hello", pid=os.getpid(), thread=threading.get_ident())
+        reporter.emit(events.RankStarted(pid=os.getpid(), thread=threading.get_ident()))
         output.route_this_thread(reporter)
         try:
             reporter.at("startup")
             runtime = connect()
             self._check_devices(runtime)
-            main(Worker(self.job, runtime, reporter, local_rank == 0, self._preempted))
+            exited = main(Worker(self.job, runtime, reporter, local_rank == 0, self._preempted))
         except BaseException as error:
             fail(reporter, error)
-        reporter.send("done")
+        reporter.emit(events.RankDone(exited=bool(exited)))
 
     def main(self, worker: Worker) -> None:
         recipe = self.job.config.recipe
@@ -159,8 +163,7 @@ def fail(reporter: Reporter, error: BaseException) -> NoReturn:
         known = WorkerError(f"{who} exited early {place}, by sys.exit({error.code!r}).\n{trace}")
     else:
         known = WorkerError(f"{who} raised {type(error).__name__} {place}.\n{trace}")
-    reporter.send(
-        "failure",
+    failed = events.Failed(
         error_kind=known.kind,
         exit_code=int(known.exit_code),
         message=known.message,
@@ -169,5 +172,6 @@ def fail(reporter: Reporter, error: BaseException) -> NoReturn:
         traceback=trace,
         echo=isinstance(error, PeerLost | BrokenExecutor),
     )
+    reporter.emit(failed)
     while True:
         signal.pause()

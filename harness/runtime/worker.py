@@ -1,12 +1,50 @@
 """What a recipe's `main` is given on every rank."""
 
+import select
 import threading
 from dataclasses import dataclass
+from typing import Any
 
+from harness import events
 from harness.config.job import JobConfig
 from harness.job import Job
+from harness.runtime.channel import Channel
 from harness.runtime.protocol import Runtime
-from harness.runtime.reporter import Reporter
+
+
+class Reporter:
+    """A rank's line to the supervisor."""
+
+    def __init__(self, channel: Channel, rank: int | None) -> None:
+        self._channel = channel
+        self.rank = rank
+        self.phase = "startup"
+        self.step: int | None = None
+
+    def emit(self, event: events.Event) -> None:
+        self._channel.send(event.kind, **vars(event) | {"rank": self.rank})
+
+    def send(self, kind: str, **fields: Any) -> None:
+        """Send a message of the recipe's own, which its `supervise` gets as a `Custom` event."""
+        self._channel.send(kind, rank=self.rank, **fields)
+
+    def orders(self, wait_s: float = 0) -> list[events.Message]:
+        """Return what the supervisor has sent to this rank."""
+        if not select.select([self._channel.connection], [], [], wait_s)[0]:
+            return []
+        return self._channel.receive() or []
+
+    def at(self, phase: str, step: int | None = None) -> None:
+        """Send a heartbeat. The phase chooses the deadline, and both go into any failure."""
+        self.phase, self.step = phase, step or self.step
+        self.emit(events.Heartbeat(phase=phase, step=self.step))
+
+    def note(self, text: str, warning: bool = False) -> None:
+        self.emit(events.Note(text=text, warning=warning))
+
+    def metrics(self, values: dict[str, Any], group: str | None = None) -> None:
+        """Add values to result.json. With a group they are TensorBoard scalars too."""
+        self.emit(events.Reported(values=values, group=group))
 
 
 @dataclass(frozen=True)
@@ -28,12 +66,12 @@ class Worker:
         return self.config.train.global_batch(self.runtime.devices)
 
     def device_memory(self) -> dict[str, int]:
-        """As metrics: the device's peak where the runtime reports it, and the recipe's estimate."""
+        """Return the device's peak and the recipe's estimate, where the runtime reports a peak."""
         peak, estimate = self.runtime.peak_bytes(), self.job.device_bytes
         values = {"device_peak_bytes": peak, "device_estimate_bytes": peak and estimate}
         return {name: value for name, value in values.items() if value}
 
     def say(self, text: str, warning: bool = False) -> None:
-        """Once a host, however many ranks call it."""
+        """Show a line once on each host, however many ranks call this."""
         if self.leads:
             self.reporter.note(text, warning)

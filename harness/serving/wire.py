@@ -16,17 +16,17 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
-from harness.runtime.channel import Message
+from harness.events import Message
 
 # The most alternatives that a sequence may ask for at each position.
 MOST_ALTERNATIVES = 20
 
 
-class Record(BaseModel):
+class WireModel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Sampling(Record):
+class Sampling(WireModel):
     """How to choose a token. The defaults are greedy, and the fields apply in this order."""
 
     # Pairs of an id and what to add to its logit.
@@ -48,7 +48,7 @@ class Sampling(Record):
     seed: int = 0
 
 
-class Submit(Record):
+class Submit(WireModel):
     """Start a sequence. Those that find no free slot wait in the engine, in order of arrival."""
 
     kind: Literal["submit"] = "submit"
@@ -72,14 +72,14 @@ class Submit(Record):
     length_penalty: float = 1.0
 
 
-class Cancel(Record):
-    """Drop a sequence, running or waiting, without an answer. An unknown id is passed over."""
+class Cancel(WireModel):
+    """Drop a sequence, running or waiting, without an answer. An unknown id is ignored."""
 
     kind: Literal["cancel"] = "cancel"
     id: int
 
 
-class Reference(Record):
+class Reference(WireModel):
     """Greedy tokens by the plain eager model, with no stop ids. One `Update` holds them all."""
 
     kind: Literal["reference"] = "reference"
@@ -88,19 +88,19 @@ class Reference(Record):
     max_new_tokens: int
 
 
-class Stop(Record):
+class Stop(WireModel):
     """Drop every sequence, report the counters, and return from the recipe's `main`."""
 
     kind: Literal["stop"] = "stop"
 
 
-class Serving(Record):
+class Serving(WireModel):
     """The weights are loaded and every shape is compiled. No order is sent before this."""
 
     kind: Literal["serving"] = "serving"
 
 
-class Token(Record):
+class Token(WireModel):
     """Log-probabilities are the model's own: before bias, penalties and temperature."""
 
     id: int
@@ -109,14 +109,14 @@ class Token(Record):
     top: list[tuple[int, float]] = []
 
 
-class Beam(Record):
+class Beam(WireModel):
     # With the stop id, if one ended it.
     tokens: list[Token]
     finish: Literal["stop", "length"]
     score: float
 
 
-class Update(Record):
+class Update(WireModel):
     """What one step did for one sequence."""
 
     id: int
@@ -131,7 +131,7 @@ class Update(Record):
     error: str = ""
 
 
-class Step(Record):
+class Step(WireModel):
     kind: Literal["step"] = "step"
     updates: list[Update]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from harness.errors import WrongResultError
+from harness.events import Planned, StepDone, Stopped
 from harness.runtime.compiles import CompileWatch, StepCosts
 from harness.runtime.protocol import Tensors
 from harness.training.restore import restore
@@ -64,7 +65,7 @@ class Loop:
         left = self._train.epochs * self._task.steps_per_epoch - position.batches
         last = max(position.step, self._train.steps or position.step + left)
         if self._worker.leads:
-            self._reporter.send("plan", done=position.step, last=last)
+            self._reporter.emit(Planned(done=position.step, last=last))
         if last == position.step:
             self._worker.say(f"The checkpoint is at step {last}, so there is nothing to train.")
         else:
@@ -74,7 +75,7 @@ class Loop:
         if not self._agree_to_stop() and (evaluation := self._task.evaluation()):
             self._evaluate(evaluation)
         if self._agree_to_stop():
-            self._reporter.send("stopped", outcome=self._saver.save_if_possible(self._position))
+            self._reporter.emit(Stopped(outcome=self._saver.save_if_possible(self._position)))
         self._compiles.report()
         self._costs.report()
 
@@ -165,8 +166,12 @@ class Loop:
             seconds = self._completed_at - before if done.step > self._warm_from else None
             self._timed_s += seconds or 0
             if self._worker.leads:
-                fields = {"step": done.step, "loss": loss, "lr": done.lr, "seconds": seconds}
-                self._reporter.send("loss", samples=self._worker.global_batch, **fields)
+                samples = self._worker.global_batch
+                self._reporter.emit(
+                    StepDone(
+                        step=done.step, loss=loss, lr=done.lr, samples=samples, seconds=seconds
+                    )
+                )
 
     def _evaluate(self, evaluation: Evaluation) -> None:
         def score(state: Tensors, batch: Tensors) -> Tensors:

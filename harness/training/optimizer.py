@@ -10,6 +10,18 @@ from harness.config.schema import TrainConfig
 from harness.runtime.protocol import Runtime, Tensors
 
 ADAGRAD_EPSILON = 1e-10
+_LOWEST_RATE = 1e-7
+
+
+def warmup_and_decay(train: TrainConfig, step: int) -> float:
+    """Return a step's rate by DLRM's schedule: a linear rise, a hold, then a quadratic fall."""
+    if step < train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    start = max(train.decay_start, train.warmup_steps)
+    if not train.decay_steps or step < start:
+        return train.lr
+    left = max(start + train.decay_steps - step, 1)
+    return max(train.lr * (left / train.decay_steps) ** 2, min(_LOWEST_RATE, train.lr))
 
 
 class Optimizer:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from harness.runtime.protocol import Tensors
 from harness.runtime.worker import Worker
-from harness.training.schedule import warmup_and_decay
+from harness.training.optimizer import warmup_and_decay
 
 # This rank's share: NumPy arrays or host tensors. Tensors already on the device are left there.
 Batch = Mapping[str, Any]

@@ -198,3 +198,21 @@ def test_pre_emption_saves_and_exits(tmp_path, everyone):
         assert not survivors(processes)
     steps = len(json.loads((tmp_path / "result.json").read_text())["metrics"]["losses"])
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == [f"step-{steps:08d}"]
+
+
+@pytest.mark.parametrize(
+    ("call", "mode", "code", "words"),
+    [
+        ("_run_cached_graph", "replicas", 0, "Tracing at every step"),
+        ("_get_local_shards", "spmd", 3, "probe.devices"),
+    ],
+)
+def test_a_release_without_a_private_call_falls_back_or_is_named(tmp_path, call, mode, code, words):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nif '-u' in sys.orig_argv:\n    import torch, _XLAC\n    del _XLAC.{call}\n"
+    )
+    job = [*TINY_DLRM, "train.steps=2", f"runtime.mode={mode}"]
+    run = run_harness(tmp_path / "output", *job, env={"PYTHONPATH": str(tmp_path)})
+    assert run.code == code
+    assert words in run.text
+    assert f"has no {call}" in run.text

@@ -5,13 +5,13 @@ import importlib.util
 import json
 import os
 import subprocess
-from dataclasses import dataclass, replace
+import sys
+from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
 from harness.launch import launcher
-from harness.launch.supervisor import watchdog_limits
-from harness.placement import Placement
+from harness.preflight import static
 from tests.jobs import Jobs
 from tests.preflight.machine import Machine
 from tests.support import ROOT, require_program, run_harness
@@ -71,6 +71,7 @@ class StandIn(Jobs):
         plan = {**vars(shape), **self._native, "variables": variables}
         plan |= {"fault": fault, "faulty_chip": faulty_chip}
         (self._folder / "plan.json").write_text(json.dumps(plan))
+        self._site = str(machine.site)
         path = os.pathsep.join(map(str, [HERE / "site", ROOT, machine.site]))
         self.env = {**variables, "PYTHONPATH": path, "STAND_IN_FOLDER": str(self._folder)}
         # No real host has one v3 chip.
@@ -86,34 +87,21 @@ class StandIn(Jobs):
         return run_harness(output, *arguments, *self.keys, env=self.env | (env or {}), **options)
 
     def run(self, *overrides, output=None):
-        with patch.dict(os.environ, TPU_LOG_DIR=str(self._folder)):
-            return super().run(*overrides, output=output)
+        """The preflight runs in this process, so here it is shown the host as in `site/`."""
+        gather, fake = static.gather, {"sysroot": str(self._folder / "root")}
+        with (
+            patch.dict(os.environ, self.env),
+            patch.object(sys, "path", [*sys.path, self._site]),
+            patch.object(
+                static, "gather", lambda c, *more: gather(c.model_copy(update=fake), *more)
+            ),
+        ):
+            return super().run(*overrides, *self.keys, output=output)
 
-    def probe(self):
-        """The probe's fault, if it has one."""
-        job, supervisor = self.prepare()
-        limits = watchdog_limits(job.config.watchdog)
-        return supervisor.run(replace(job, probe=True), limits, lambda event: None)
-
-    @property
-    def logs(self):
-        return self._launchers["xla"].logs.folder
-
-    def _place(self, config):
-        shape = self.shape
-        one = Placement(
-            device="tpu", reason="a test", devices=1, processes=1, chip=shape.generation
-        )
-        if config.runtime.devices == 1:
-            return one
-        processes = shape.chips if config.runtime.mode == "replicas" else 1
-        return replace(one, devices=shape.chips * shape.devices_per_chip, processes=processes)
-
-    def _launcher(self, job):
+    def _launcher(self, config):
         own = {"PJRT_DEVICE": "CPU", "XDG_CACHE_HOME": str(self._folder)}
-        environment = os.environ | self.env | own
-        with patch.object(launcher, "worker_environment", return_value=environment):
-            return super()._launcher(job)
+        with patch.object(launcher, "worker_environment", return_value=os.environ | own):
+            return super()._launcher(config)
 
 
 def _libtpu_pin():

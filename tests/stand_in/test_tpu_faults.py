@@ -76,10 +76,10 @@ def test_a_script_waits_at_its_end_for_its_own_device_only(stand_in, tmp_path):
         "    time.sleep(0 if index == 1 else 2)\n"
     )
     keys = ["recipe=script", f"recipe.entry={tmp_path}/train.py:main", "watchdog.step_s=5"]
-    error = stand_in.become("v3-8").run(*keys).error
+    outcome = stand_in.become("v3-8").run(*keys)
     # Rank 1's collective never ends. Its sibling, rank 0, must not be caught in that wait.
-    assert error.exit_code in (4, 5)
-    assert "done" in (stand_in.logs / "rank-0.log").read_text().splitlines()[-1]
+    assert outcome.error.exit_code in (4, 5)
+    assert "done" in (outcome.output / "logs" / "rank-0.log").read_text().splitlines()[-1]
 
 
 @pytest.mark.parametrize("everyone", [False, True], ids=["supervisor", "everyone"])
@@ -103,7 +103,9 @@ def test_the_compile_cache_is_used_only_once_it_has_been_read_back(stand_in):
 
     host = stand_in.become("v5e-1")
     # The second probe finds the first one's program, and torch_xla cannot load it.
-    assert [host.probe(), host.probe()] == [None, None]
+    for _ in range(2):
+        keys = ["train.steps=1", "preflight.probe=true", "runtime.precision=default"]
+        assert host.run(*TINY_DLRM, *keys).losses
     assert host.run(*TINY_DLRM, "train.steps=1").losses
     (build,) = stand_in.cache.glob("compiled/*")
     assert (stored(), (build / "reads-back").exists()) == ({"default"}, False)

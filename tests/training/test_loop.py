@@ -2,8 +2,9 @@
 
 import pytest
 
-from harness.launch.record import Record
-from harness.training.schedule import warmup_and_decay
+from harness.events import StepDone
+from harness.launch.metrics import RunMetrics
+from harness.training.optimizer import warmup_and_decay
 from tests.jobs import EAGER, LAZY, REPLICAS, SPMD, config_of, devices
 from tests.launch.faulty import faulty
 
@@ -63,9 +64,9 @@ def test_the_schedule_rises_holds_and_falls():
 
 
 def test_losses_are_thinned_past_ten_thousand_and_keep_the_last():
-    record = Record(started=0, devices=2)
+    record = RunMetrics(started=0, devices=2)
     for step in range(1, 25_002):
-        record.add({"kind": "loss", "loss": step, "seconds": 0.004, "samples": 8})
+        record.add(StepDone(step=step, loss=step, lr=1, seconds=0.004, samples=8))
     metrics = record.metrics()
     assert metrics["losses"] == list(range(2, 25_002, 3))
     assert (metrics["steps"], metrics["losses_stride"]) == (25_001, 3)

@@ -23,7 +23,7 @@ from tests.stand_in.host import StandIn
 from tests.support import Finished
 
 TRIES = 50
-# About a second of training and two of evaluation.
+# Evaluation takes several times as long as training.
 JOB = ["recipe=dlrm", "preflight.probe=false", "train.batch_size=8", "train.steps=60"]
 JOB += ["recipe.data.rows=4000", "recipe.data.held_out=0.5", "recipe.model.tables=2"]
 
@@ -74,8 +74,9 @@ def sigterm(folders: Folders) -> None:
         command = [*HARNESS, *JOB, *host.keys, f"output={output}"]
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(command, env=os.environ | host.env, **options) as run:
-            next(line for line in run.stdout if line.startswith("step 1/"))
-            time.sleep(moments.uniform(0, 2))
+            begun = moments.choice(("step 1/", "step 60/"))
+            next(line for line in run.stdout if line.startswith(begun))
+            time.sleep(moments.uniform(0, 0.5))
             # Pre-emption signals every process, and `kill` only the first.
             for process in psutil.Process(run.pid).children(recursive=True) * (number % 3 == 0):
                 process.terminate()

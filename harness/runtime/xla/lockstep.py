@@ -11,7 +11,7 @@ import torch
 from harness.runtime.protocol import PeerLost
 
 
-class Turns:
+class Lockstep:
     """torch_xla's counters, flags and waits for devices are the whole process's.
 
     So a rank may use them only while the others have launched the same work, and launch no more.
@@ -56,7 +56,7 @@ class Turns:
         self.meet()
 
 
-class CpuLockstep(Turns):
+class CpuLockstep(Lockstep):
     """What collectives between CPU devices need besides.
 
     They match only between runs of the very same executable, which taking turns sees to, and abort

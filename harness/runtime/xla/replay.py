@@ -1,33 +1,16 @@
-"""Trace a step once, then run its executable directly, with the state's buffers donated.
-
-This is the one place that relies on torch_xla's private graph calls, as its dynamo bridge does.
-"""
+"""Trace a step once, then run its executable directly, with the state's buffers donated."""
 
 import re
 import zlib
 from collections.abc import Callable
 
 import torch_xla
+import torch_xla.core.xla_model as xm
 from torch import Tensor
-from torch_xla import _XLAC
 
 from harness.runtime.protocol import Step, Tensors
-from harness.runtime.xla import counters
+from harness.runtime.xla import counters, private
 
-_CALLS = (
-    "_check_tensor_need_materialization",
-    "_clear_pending_irs",
-    "_get_base_seed_as_tensor",
-    "_get_graph_hash",
-    "_get_seed_info_id",
-    "_get_tensors_handle",
-    "_get_tensors_xla_device_data_node",
-    "_get_xla_tensors_hlo",
-    "_run_cached_graph",
-    "_set_buffer_donation",
-    "_xla_set_enable_alias_with_buffer_donor_config",
-    "_xla_warm_up_cache",
-)
 _ORDERING_ROUNDS = 4
 # XLA_HLO_DEBUG adds these, and paths may differ between hosts.
 _SOURCE_LINES = re.compile(r", metadata=\{.*")
@@ -44,8 +27,8 @@ class Trace:
         self, step: Step, state: Tensors, inputs: Tensors, meet: Callable[[], object]
     ) -> None:
         """`meet` waits for the ranks that share this process's counters."""
-        if missing := [name for name in _CALLS if not hasattr(_XLAC, name)]:
-            raise CannotReplay(f"torch_xla {torch_xla.__version__} has no {missing[0]}")
+        if lack := private.lack("replay"):
+            raise CannotReplay(lack)
         self.state, self.inputs = state, inputs
         meet()
         # Forbidding execution would not do: torch_xla enforces that in a host's first process only.
@@ -55,7 +38,7 @@ class Trace:
         outputs = step(clones, inputs)
         meet()
         after = _host_work()
-        pending = _XLAC._check_tensor_need_materialization(list(clones.values()))
+        pending = private.are_pending(list(clones.values()))
         self.changed = {n: clones[n] for n, is_new in zip(clones, pending, strict=True) if is_new}
         # The same tensor twice would be merged into one result.
         self.outputs = {name: tensor.clone() for name, tensor in outputs.items()}
@@ -65,20 +48,16 @@ class Trace:
             self.obstacle = "the step has an operation that falls back to the CPU"
         elif after != before:
             self.obstacle = "the step needs a value on the host"
-        elif not all(_XLAC._check_tensor_need_materialization(list(outputs.values()))):
+        elif not all(private.are_pending(list(outputs.values()))):
             self.obstacle = "the step returns one of its arguments unchanged"
 
     def discard(self) -> None:
-        _XLAC._clear_pending_irs(str(torch_xla.device()))
-
-
-def any_pending(tensors: list[Tensor]) -> bool:
-    return any(_XLAC._check_tensor_need_materialization(tensors))
+        private.clear_pending(str(torch_xla.device()))
 
 
 def fingerprint(results: list[Tensor]) -> int:
     """Of the lowered program, since torch_xla's own hash covers the process's settings too."""
-    program = _XLAC._get_xla_tensors_hlo(results)
+    program = private.lower_to_hlo(results)
     return zlib.crc32(_SOURCE_LINES.sub("", program).encode()) >> 1
 
 
@@ -97,8 +76,8 @@ class Replay:
         self._device = str(torch_xla.device())
         state, inputs = trace.state, trace.inputs
         # Asking for the handle of a result that a running step has yet to deliver is a segfault.
-        _XLAC._xla_wait_device_ops([])
-        handles = _XLAC._get_tensors_handle([*state.values(), *inputs.values()])
+        xm.wait_device_ops()
+        handles = private.handles([*state.values(), *inputs.values()])
         if len(set(handles)) < len(handles):
             raise CannotReplay("two arguments share one buffer")
         places = [(0, name) for name in state] + [(1, name) for name in inputs]
@@ -112,8 +91,8 @@ class Replay:
         for position, (source, name) in self._slots:
             arguments[position] = sources[source][name]
         for position in self._seed_slots:
-            arguments[position] = _XLAC._get_base_seed_as_tensor(self._device)
-        results = _XLAC._run_cached_graph(self._hash, arguments)
+            arguments[position] = private.seed_tensor(self._device)
+        results = private.run_compiled(self._hash, arguments)
         state.update(zip(self._changed, results, strict=False))
         return dict(zip(self._outputs, results[len(self._changed) :], strict=True))
 
@@ -128,14 +107,14 @@ class Replay:
         for _ in range(_ORDERING_ROUNDS):
             self._changed = order
             results = [*(changed[name] for name in order), *outputs.values()]
-            ids, parameters = _XLAC._get_tensors_xla_device_data_node(results)
-            places = [self._place_of.get(h) for h in _XLAC._get_tensors_handle(parameters)]
+            ids, parameters = private.graph_parameters(results)
+            places = [self._place_of.get(h) for h in private.handles(parameters)]
             read = [place[1] for place in places if place and place[0] == 0]
             order = [name for name in dict.fromkeys([*read, *changed]) if name in changed]
             if order == self._changed:
                 break
         self._slots = [(position, place) for position, place in enumerate(places) if place]
-        self._seed_slots = [i for i, id_ in enumerate(ids) if id_ == _XLAC._get_seed_info_id()]
+        self._seed_slots = [i for i, id_ in enumerate(ids) if id_ == private.seed_id()]
         # Keeping an argument here would keep its first buffer alive.
         self._constants = [None if p else t for p, t in zip(places, parameters, strict=True)]
         return results
@@ -143,14 +122,14 @@ class Replay:
 
 def _compile(results: list[Tensor], donated: list[Tensor]) -> bytes:
     try:
-        if not all(_XLAC._set_buffer_donation(tensor, True) for tensor in donated):
+        if not all(private.set_donation(tensor, True) for tensor in donated):
             raise CannotReplay("the state's buffers cannot be donated")
-        _XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
-        graph_hash = _XLAC._get_graph_hash(results)
-        _XLAC._xla_warm_up_cache(results, [])
+        private.honour_donation(True)
+        graph_hash = private.graph_hash(results)
+        private.compile_only(results, [])
         return graph_hash
     finally:
-        _XLAC._xla_set_enable_alias_with_buffer_donor_config(False)
+        private.honour_donation(False)
         # A graph that only reads the state would consume it if it stayed marked.
         for tensor in donated:
-            _XLAC._set_buffer_donation(tensor, False)
+            private.set_donation(tensor, False)

@@ -15,18 +15,18 @@ from torch import Tensor
 from harness.errors import ConfigError, WorkerError
 from harness.runtime.grid import Grid, OneDevice
 from harness.runtime.protocol import Costs, Step, Tensors
-from harness.runtime.xla import counters
-from harness.runtime.xla.lockstep import Turns
-from harness.runtime.xla.replay import CannotReplay, Replay, Trace, any_pending, fingerprint
+from harness.runtime.xla import counters, private
+from harness.runtime.xla.lockstep import Lockstep
+from harness.runtime.xla.replay import CannotReplay, Replay, Trace, fingerprint
 
 
 class XlaRuntime:
-    def __init__(self, execution: str, turns: Turns, warn: Callable[[str], None]) -> None:
+    def __init__(self, execution: str, lockstep: Lockstep, warn: Callable[[str], None]) -> None:
         self.device = torch_xla.device()
         self.execution = "lazy" if execution == "lazy" else "replay"
         self._may_fall_back = execution == "auto"
         self._tries_replay = execution != "lazy"
-        self._turns = turns
+        self._lockstep = lockstep
         self._warn = warn
         self._replays, self._trace_s = 0, 0.0
         self._collectives_traced = 0
@@ -80,7 +80,7 @@ class XlaRuntime:
 
     def _build(self, step: Step, state: Tensors, inputs: Tensors) -> Step:
         def replayed(state: Tensors, inputs: Tensors) -> Tensors:
-            self._turns.meet()
+            self._lockstep.meet()
             self._replays += 1
             return replay(state, inputs)
 
@@ -104,7 +104,7 @@ class XlaRuntime:
 
     def _lazily(self, step: Step) -> Step:
         # Threads on the CPU whose programs differ abort before they could compare them.
-        compared = self.ranks == self._turns.ranks
+        compared = self.ranks == self._lockstep.ranks
 
         def run(state: Tensors, inputs: Tensors) -> Tensors:
             nonlocal compared
@@ -125,13 +125,13 @@ class XlaRuntime:
     def _agreed_replay(self, step: Step, state: Tensors, inputs: Tensors) -> Replay:
         """Every rank returns, or every rank raises."""
         # Discarding a trace would discard such an argument with it.
-        if self._agree(0, able=not any_pending([*state.values(), *inputs.values()])):
+        if self._agree(0, able=not any(private.are_pending([*state.values(), *inputs.values()]))):
             raise CannotReplay("an argument is still a pending computation")
         collectives = self._collectives_traced
-        trace = Trace(step, state, inputs, self._turns.meet)
+        trace = Trace(step, state, inputs, self._lockstep.meet)
         program = self._program(trace.changed, trace.outputs, collectives)
         outcome: Replay | CannotReplay
-        with self._turns.turn():
+        with self._lockstep.turn():
             try:
                 outcome = Replay(trace)
             except CannotReplay as reason:
@@ -162,15 +162,15 @@ class XlaRuntime:
         return [rank for rank, _, is_able in answers if not is_able]
 
     def _from_all_ranks(self, row: list[int]) -> list[list[int]]:
-        if self.ranks == self._turns.ranks:
-            return sorted(self._turns.meet(row))
+        if self.ranks == self._lockstep.ranks:
+            return sorted(self._lockstep.meet(row))
         rows = torch.tensor([row] * len(self.blocks), dtype=torch.int32)
         gathered = self.all_gather(self.put({"": rows}, split=True)[""])
         self._sync()
         return sorted(self.fetch(gathered).tolist())
 
     def _sync(self) -> None:
-        with self._turns.turn():
+        with self._lockstep.turn():
             torch_xla.sync()
 
     def _lay_out(self, tensors: Tensors, split: Collection[str]) -> None:
@@ -225,7 +225,7 @@ class XlaRuntime:
         return counters.compiles()
 
     def costs(self) -> Costs:
-        graphs = self._replays + counters.graphs() / self._turns.ranks
+        graphs = self._replays + counters.graphs() / self._lockstep.ranks
         return Costs(graphs, self._trace_s, counters.compile_seconds())
 
     def peak_bytes(self) -> int | None:

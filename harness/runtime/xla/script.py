@@ -68,8 +68,8 @@ class _ScriptProcess(WorkerProcess):
     def prepare(self) -> None:
         super().prepare()
         self._syncs = SyncWatch()
-        if isinstance(self.turns, CpuLockstep):
-            isolate_collectives(self.turns, self._syncs.sync_unwatched)
+        if isinstance(self.lockstep, CpuLockstep):
+            isolate_collectives(self.lockstep)
         self._function, self._arguments = self._load()
         if xr.is_spmd() and not _is_spmd(self.ranks):
             raise ConfigError("The script switches on SPMD. Add runtime.mode=spmd.")
@@ -78,14 +78,15 @@ class _ScriptProcess(WorkerProcess):
         function, arguments = self.extra
         return function, arguments
 
-    def main(self, worker: Worker) -> None:
+    def main(self, worker: Worker) -> bool:
         with self._syncs.watching(worker):
             try:
                 self._function(xr.global_ordinal(), *self._arguments)
             except SystemExit as exit_:
                 if exit_.code:
                     raise
-                worker.reporter.send("exited")
+                return True
+        return False
 
 
 class _FunctionProcess(_ScriptProcess):

@@ -11,20 +11,20 @@ from typing import Any
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch_xla import _XLAC
 
+from harness.runtime.xla import private
 from harness.runtime.xla.lockstep import CpuLockstep
 
 # Everything else, such as optimizer_step, rendezvous and the xla process group, calls these.
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 
 
-def isolate_collectives(lockstep: CpuLockstep, step_marker: Callable[..., None]) -> None:
+def isolate_collectives(lockstep: CpuLockstep) -> None:
     def flush() -> None:
         """A sync that runs none of the script's step closures."""
         device = str(torch_xla.device())
-        step_marker(device, [], wait=False, reset_scope=False)
-        _XLAC._set_all_reduce_token(device, None)
+        private.step_marker(device, [], wait=False, reset_scope=False)
+        private.set_collective_token(device, None)
 
     def isolated(collective: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(collective)

@@ -9,10 +9,10 @@ from typing import Any
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from torch_xla import _XLAC
 
+from harness.events import Counted
 from harness.runtime.worker import Worker
-from harness.runtime.xla import counters
+from harness.runtime.xla import counters, private
 
 _WARMUP_SYNCS = 2
 _MOST_WARNINGS = 5
@@ -22,9 +22,7 @@ _LOOK_EVERY_S = 0.2
 class SyncWatch:
     def __init__(self) -> None:
         self._ranks: dict[int, _RankSyncs] = {}
-        # Every way to sync ends in this binding: sync, mark_step, the loaders, compile.
-        self.sync_unwatched = _XLAC._xla_step_marker
-        _XLAC._xla_step_marker = self._sync
+        private.replace_step_marker(self._sync)
         threading.Thread(target=self._follow_compiles, daemon=True).start()
 
     @contextmanager
@@ -37,7 +35,7 @@ class SyncWatch:
         rank.report()
 
     def _sync(self, *arguments: Any, **options: Any) -> None:
-        self.sync_unwatched(*arguments, **options)
+        private.step_marker(*arguments, **options)
         if rank := self._ranks.get(threading.get_ident()):
             rank.synced()
 
@@ -99,4 +97,4 @@ class _RankSyncs:
         }
         if self._working_syncs >= _WARMUP_SYNCS:
             values["compiles_after_warmup"] = max(0, compiles - self._warm_compiles)
-        self._worker.reporter.send("counters", values=values)
+        self._worker.reporter.emit(Counted(values=values))

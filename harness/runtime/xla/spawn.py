@@ -9,24 +9,26 @@ import torch_xla
 import torch_xla.backends
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
-from torch_xla._internal import pjrt
 
+from harness.errors import WorkerError
 from harness.runtime.ranks import Ranks, fail
 from harness.runtime.worker import Worker
-from harness.runtime.xla import compile_cache
-from harness.runtime.xla.lockstep import CpuLockstep, Turns
+from harness.runtime.xla import compile_cache, private
+from harness.runtime.xla.lockstep import CpuLockstep, Lockstep
 from harness.runtime.xla.replicas import XlaRuntime
 from harness.runtime.xla.spmd import SpmdRuntime
 
 # A script's own calls are redirected, so the real function is kept here.
 _xmp_spawn = xmp.spawn
-_initialize_multiprocess = pjrt.initialize_multiprocess
 # In a process of torch_xla's pool, the one that it runs.
 _arrived: "WorkerProcess"
 
 
 def spawn(ranks: Ranks) -> None:
     recipe, placement = ranks.job.config.recipe, ranks.job.placement
+    is_script = "script" if recipe and recipe.launch else ""
+    if lack := private.lack("any", ranks.job.config.runtime.mode, is_script):
+        raise WorkerError(f"{lack}, which this job needs. Install torch-xla 2.8 or 2.9.")
     if placement.device == "cpu":
         os.environ["CPU_NUM_DEVICES"] = str(placement.devices)
     if not ranks.job.config.runtime.compile_cache:
@@ -45,11 +47,11 @@ def spawn_workers(
     in_this_process |= spmd or (job.placement.device == "tpu" and job.placement.devices == 1)
     if in_this_process:
         process.prepare()
-        process.start_runtime(None, _start_spmd if spmd else pjrt.initialize_singleprocess)
+        process.start_runtime(None, _start_spmd if spmd else private.start_one_process)
     else:
         process.ranks.report_deaths()
         # The pool would keep an error of this call to itself until all processes had ended.
-        pjrt.initialize_multiprocess = _start_chip
+        private.replace_start_pool_process(_start_chip)
     _xmp_spawn(process, nprocs=1 if in_this_process else None, start_method=start_method)
 
 
@@ -61,7 +63,7 @@ def _start_spmd() -> None:
 
 def _start_chip(local_rank: int, local_world_size: int) -> None:
     chip = local_rank if _arrived.ranks.job.placement.device == "tpu" else None
-    _arrived.start_runtime(chip, lambda: _initialize_multiprocess(local_rank, local_world_size))
+    _arrived.start_runtime(chip, lambda: private.start_pool_process(local_rank, local_world_size))
 
 
 class WorkerProcess:
@@ -81,7 +83,7 @@ class WorkerProcess:
         replicas = config.runtime.mode == "replicas"
         threads = placement.local_devices // placement.processes if replicas else 1
         on_cpu = placement.device == "cpu"
-        self.turns = CpuLockstep(threads) if on_cpu and threads > 1 else Turns(threads)
+        self.lockstep = CpuLockstep(threads) if on_cpu and threads > 1 else Lockstep(threads)
         if config.runtime.precision == "highest":
             torch_xla.backends.set_mat_mul_precision("highest")
 
@@ -98,22 +100,23 @@ class WorkerProcess:
         spmd = self.ranks.job.config.runtime.mode == "spmd"
         rank, local_rank = (xr.process_index(), 0) if spmd else (index, xr.local_ordinal())
         self.ranks.run_rank(rank, local_rank, lambda: self._connect(rank, local_rank), self.main)
-        self.turns.leave()
+        self.lockstep.leave()
 
-    def main(self, worker: Worker) -> None:
+    def main(self, worker: Worker) -> bool:
         self.ranks.main(worker)
         if self._cache:
             self._cache.note_if_read_back()
+        return False
 
     def _connect(self, rank: int, local_rank: int) -> XlaRuntime:
         def warn(text: str) -> None:
             if local_rank == 0:
                 self.ranks.reporter(rank).note(text, warning=True)
 
-        self.turns.join()
+        self.lockstep.join()
         runtime = self.ranks.job.config.runtime
         kind = SpmdRuntime if runtime.mode == "spmd" else XlaRuntime
-        return kind(runtime.execution, self.turns, warn)
+        return kind(runtime.execution, self.lockstep, warn)
 
 
 def _arrive(kind: type[WorkerProcess], order: dict[str, Any], extra: tuple[Any, ...]) -> Any:

@@ -1,6 +1,6 @@
 """XLA with one process for each host. Tensors are whole, and the compiler shards the program."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,79 +8,141 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
-from torch_xla import _XLAC
 
-from harness.runtime.grid import Grid
-from harness.runtime.protocol import Tensors
-from harness.runtime.xla.mesh import MeshGrid
+from harness.runtime.grid import REPLICAS, SHARDS, Laid, Layout, PerDevice
+from harness.runtime.protocol import Step, Tensors
+from harness.runtime.xla import private
 from harness.runtime.xla.replicas import XlaRuntime
 
 
+class MeshGrid:
+    def __init__(
+        self, replicas: int, shards: int, devices: list[int], build: Callable[[Step], Step]
+    ) -> None:
+        """`devices` has the ordinals of this host's, in the order that they take their blocks."""
+        self.replicas = self.copies = replicas
+        self.shards = shards
+        self._sides = {None: 1, REPLICAS: replicas, SHARDS: shards}
+        self._places = [divmod(ordinal, shards) for ordinal in devices]
+        self._mesh = xs.Mesh(list(range(replicas * shards)), (replicas, shards), (REPLICAS, SHARDS))
+        self._build = build
+
+    def put(self, blocks: Sequence[Tensor], layout: Layout) -> Tensor:
+        blocks = [block.contiguous() for block in blocks]
+        side = 1 if SHARDS in layout else 0
+        return self.put_local([blocks[place[side] % len(blocks)] for place in self._places], layout)
+
+    def put_local(self, held: Sequence[Tensor], layout: Layout) -> Tensor:
+        """`held` has the block of each of this host's devices."""
+        sharding = self._mesh.get_op_sharding(self._spec(layout))
+        return private.from_shards(list(held), sharding, self._whole(held[0], layout))
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        return tensor.cpu()
+
+    def fetch_local(self, tensor: Tensor) -> list[Tensor]:
+        self.wait()  # reading shards does not wait for the step that makes them
+        return [block for block, _ in private.local_shards([tensor])[0]]
+
+    def compile(self, step: Step, layouts: Mapping[str, Layout]) -> Step:
+        def laid_out(state: Tensors, inputs: Tensors) -> Tensors:
+            outputs = step(state, inputs)
+            self.lay_out(state | outputs, layouts)
+            return outputs
+
+        return self._build(laid_out)
+
+    def lay_out(self, tensors: Tensors, layouts: Mapping[str, Layout]) -> None:
+        """Results keep the layout of the arguments, so that the next step can take them."""
+        pending = private.are_pending(list(tensors.values()))
+        for (name, tensor), is_new in zip(tensors.items(), pending, strict=True):
+            if is_new:
+                layout = layouts.get(name, (None,) * tensor.dim())
+                xs.mark_sharding(tensor, self._mesh, self._spec(layout))
+
+    def on_each_device(
+        self, function: PerDevice, arguments: Sequence[Laid], results: Sequence[Layout]
+    ) -> Sequence[Tensor]:
+        if self.replicas == self.shards == 1:
+            return function(*(tensor for tensor, _ in arguments))
+        own = [
+            xs.enable_manual_sharding(tensor, self._spec(layout), mesh=self._mesh).global_tensor
+            for tensor, layout in arguments
+        ]
+        # A layout may leave out the last dimensions of a result, which are then whole.
+        laid = zip(function(*own), results, strict=True)
+        return [self._joined(b, layout + (None,) * (b.dim() - len(layout))) for b, layout in laid]
+
+    def wait(self) -> None:
+        xm.wait_device_ops()
+
+    def bytes_held(self, tensor: Tensor) -> list[int]:
+        return [block.nbytes for block in self.fetch_local(tensor)]
+
+    def _joined(self, block: Tensor, layout: Layout) -> Tensor:
+        spec, shape = self._spec(layout), self._whole(block, layout)
+        return xs.disable_manual_sharding(block, spec, shape, mesh=self._mesh).global_tensor
+
+    def _spec(self, layout: Layout) -> Layout:
+        return tuple(side if self._sides[side] > 1 else None for side in layout)
+
+    def _whole(self, block: Tensor, layout: Layout) -> torch.Size:
+        sizes = zip(block.shape, layout, strict=True)
+        return torch.Size(size * self._sides[side] for size, side in sizes)
+
+
+def _layout(tensor: Tensor, split: bool) -> Layout:
+    return tuple(REPLICAS if split and axis == 0 else None for axis in range(tensor.dim()))
+
+
 class SpmdRuntime(XlaRuntime):
+    """A split tensor is one whose rows are cut over a grid with a replica on each device."""
+
     def _locate(self) -> None:
         self.rank, self.ranks = xr.process_index(), xr.process_count()
         self.devices, self.parts = xr.global_runtime_device_count(), 1
         # Named like TPU:5, by global ordinal, which is also the position in the mesh.
-        self.blocks = [int(name.partition(":")[2]) for name in _XLAC._xla_get_runtime_devices()]
-        self._mesh = xs.Mesh(list(range(self.devices)), (self.devices,), ("rows",))
-
-    def _spec(self, tensor: Tensor, split: bool) -> tuple[str | None, ...]:
-        return tuple("rows" if split and axis == 0 else None for axis in range(tensor.dim()))
+        self.blocks = [int(name.partition(":")[2]) for name in private.runtime_devices()]
+        self._grid = self.grid(shards=1)
 
     def put(self, arrays: Mapping[str, Any], split: bool) -> Tensors:
-        placed = {}
+        placed, count = {}, len(self.blocks)
         for name, array in arrays.items():
             tensor = torch.as_tensor(array).contiguous()
-            shards = tensor.chunk(len(self.blocks)) if split else [tensor] * len(self.blocks)
-            sharding = self._mesh.get_op_sharding(self._spec(tensor, split))
-            placed[name] = _XLAC._global_tensor_from_cpu_shards(list(shards), sharding)
+            held = tensor.chunk(count) if split else [tensor] * count
+            placed[name] = self._grid.put_local(held, _layout(tensor, split))
         return placed
 
     def fetch(self, tensor: Tensor, split: bool = False) -> Tensor:
-        if not split or self.devices == 1:
-            return tensor.cpu()
-        xm.wait_device_ops()  # reading shards does not wait for the step that makes them
-        return torch.cat([shard for shard, _ in _XLAC._get_local_shards([tensor])[0]])
+        sharded = split and self.devices > 1
+        return torch.cat(self._grid.fetch_local(tensor)) if sharded else tensor.cpu()
 
-    def grid(self, shards: int) -> Grid:
+    def grid(self, shards: int) -> MeshGrid:
         return MeshGrid(self.devices // shards, shards, self.blocks, self._by_shapes)
 
     def _lay_out(self, tensors: Tensors, split: Collection[str]) -> None:
-        """Results keep the layout of the arguments, so that the next step can take them."""
-        pending = _XLAC._check_tensor_need_materialization(list(tensors.values()))
-        for (name, tensor), is_new in zip(tensors.items(), pending, strict=True):
-            if is_new:
-                self._mark(tensor, name in split)
-
-    def _mark(self, tensor: Tensor, split: bool) -> Tensor:
-        xs.mark_sharding(tensor, self._mesh, self._spec(tensor, split))
-        return tensor
+        self._grid.lay_out(tensors, {n: _layout(t, n in split) for n, t in tensors.items()})
 
     # Without these marks the compiler may prefer to move a table to the ids.
     def all_gather(self, tensor: Tensor) -> Tensor:
-        return self._relaid(tensor, split=False)
+        return self._relaid(tensor, split=())
 
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
-        return self._relaid(tensor, split=True)
+        return self._relaid(tensor, split=("",))
 
-    def _relaid(self, tensor: Tensor, split: bool) -> Tensor:
-        # A mark on an argument itself would move its data, so it goes on a computed copy.
-        return self._mark(tensor * 1, split) if self.devices > 1 else tensor
+    def _relaid(self, tensor: Tensor, split: Collection[str]) -> Tensor:
+        if self.devices > 1:
+            # A mark on an argument itself would move its data, so it goes on a computed copy.
+            tensor = tensor * 1
+            self._lay_out({"": tensor}, split)
+        return tensor
 
     def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        if self.devices == 1:
-            return function(*tensors)
-        blocks = [
-            xs.enable_manual_sharding(tensor, self._spec(tensor, True), mesh=self._mesh)
-            for tensor in tensors
-        ]
-        block = function(*(block.global_tensor for block in blocks))
-        shape = (len(block) * self.devices, *block.shape[1:])
-        spec = self._spec(block, True)
-        return xs.disable_manual_sharding(block, spec, shape, mesh=self._mesh).global_tensor
+        arguments = [(tensor, _layout(tensor, True)) for tensor in tensors]
+        return self._grid.on_each_device(lambda *own: [function(*own)], arguments, [(REPLICAS,)])[0]
 
     def peak_bytes(self) -> None:
         """torch_xla refuses the question for the SPMD device, and takes no other's name."""
 
     def describe_device(self) -> str:
-        return _XLAC._xla_get_runtime_devices()[0].partition(":")[0]
+        return private.runtime_devices()[0].partition(":")[0]

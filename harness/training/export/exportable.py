@@ -33,7 +33,7 @@ class Exportable:
 
 
 def require_tensors(checkpoint: Checkpoint, wanted: Mapping[str, Tensor | Rows]) -> None:
-    """Before anything is built: the manifest's config and its tensors could disagree."""
+    """Refuse a checkpoint whose tensors differ from those that its config describes."""
     held = {name: checkpoint.manifest.tensors.get(name) for name in wanted}
     if different := differences(held, describe(wanted)):
         raise InputError(

@@ -29,16 +29,16 @@ _TRACED_BATCH = 2
 BATCH_SIZES = (1, 3, 8)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExportReport:
     files: list[str]
-    size: int
     # By name: type, shape and meaning.
     inputs: dict[str, str]
     outputs: dict[str, str]
-    difference: float
-    tolerance: float
     batch_sizes: tuple[int, ...] = BATCH_SIZES
+    tolerance: float
+    difference: float
+    size: int
 
 
 def export(spec: RecipeSpec, folder: Folder, output: Path) -> ExportReport:

@@ -23,7 +23,7 @@ _EXPORTED = "export takes a checkpoint of DLRM or ResNet50"
 
 
 def choose_checkpoint(url: str) -> tuple[Folder, Manifest]:
-    """The newest that is whole."""
+    """Return the newest checkpoint at `url` that is whole."""
     try:
         return _newest_whole(Folder(url))
     except HarnessError:
@@ -100,7 +100,7 @@ def load_spec(checkpoint: Folder, manifest: Manifest, trust: str | None) -> Reci
 
 
 def _json_in(folder: Folder, name: str) -> Any:
-    """Only for a better message, so a file that is absent or damaged says nothing."""
+    """Read JSON that only improves a message, so an absent or damaged file gives None."""
     try:
         return json.loads(folder.read(name))
     except (OSError, ValueError):

@@ -1,8 +1,7 @@
 """Which sequences an engine gets after its predecessor died."""
 
-from harness.serving.front.budget import LONGEST_PAUSE_S, RestartBudget
-
 from harness.serving.front.dispatcher import KILLED_TWICE, Dispatcher, Sequence
+from harness.serving.front.service import LONGEST_PAUSE_S, RestartBudget
 from harness.serving.wire import Cancel, Step, Submit, Token, Update
 
 POISON = 666

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 from harness.config.compose import compose
 from harness.config.job import JobConfig
+from harness.events import parse
 from harness.job import Job
-from harness.launch.record import Record
+from harness.launch.metrics import RunMetrics
 from harness.placement import Placement
 from harness.runtime.eager import EagerRuntime
-from harness.runtime.reporter import Reporter
-from harness.runtime.worker import Worker
+from harness.runtime.worker import Reporter, Worker
 
 ONE_CPU = Placement(device="cpu", reason="a test", devices=1, processes=1)
 
@@ -20,8 +20,10 @@ def worker_for(*keys, runtime=None, placement=ONE_CPU):
     """The worker, and the record of what it reports."""
     config = compose("config", JobConfig, [str(key) for key in keys]).placed(placement)
     job = Job(config=config, placement=placement, prepared=config.recipe.prepare(config, print))
-    record = Record(0, placement.devices)
-    channel = SimpleNamespace(send=lambda kind, **fields: record.add({"kind": kind, **fields}))
+    record = RunMetrics(0, placement.devices)
+    channel = SimpleNamespace(
+        send=lambda kind, **fields: record.add(parse({"kind": kind} | fields))
+    )
     runtime = runtime or EagerRuntime(None)
     return Worker(job, runtime, Reporter(channel, 0), True, threading.Event()), record
 

@@ -20,7 +20,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ResponseError
 
-from harness.serving.wire import Record, Submit, Update
+from harness.serving.wire import Submit, Update, WireModel
 
 _GROUP = "engines"
 _BLOCK_MS = 500
@@ -75,7 +75,7 @@ return lost
 """
 
 
-class TicketUpdate(Record):
+class TicketUpdate(WireModel):
     # The id of the order.
     ticket: int
     # How many tokens come before this update, so that a gap or a repeat shows.
@@ -112,21 +112,21 @@ class Streams:
         self._put: Any = self._redis.register_script(_PUT)
         self._report: Any = self._redis.register_script(_REPORT)
 
-    async def put(self, orders: Iterable[Record], most: int = 0) -> list[str] | int:
-        """The new entries, or how many are waiting if that would be more than `most`."""
+    async def put(self, orders: Iterable[WireModel], most: int = 0) -> list[str] | int:
+        """Return the new entries, or how many are waiting if they would exceed `most`."""
         bodies = [order.model_dump_json(exclude_defaults=True) for order in orders]
         arguments = [_GROUP, self._server, self._keep_ms, most, *bodies]
         return await self._put([self._work, self._alive], arguments)
 
     async def keep_alive(self) -> None:
-        """Also makes the stream and its group anew, after Redis has lost them."""
+        """Renew this server's keys, and remake the stream and its group if they are lost."""
         await self.put([])
 
-    async def remove(self, entries: list[str]) -> None:
-        """Whoever holds them finds out with its next report."""
+    async def remove(self, entry: str) -> None:
+        """Remove an entry. Whoever holds it finds out with its next report."""
         async with self._redis.pipeline() as batch:
-            batch.xack(self._work, _GROUP, *entries).xdel(self._work, *entries)
-            await batch.delete(*map(self._progress, entries)).execute()
+            batch.xack(self._work, _GROUP, entry).xdel(self._work, entry)
+            await batch.delete(self._progress(entry)).execute()
 
     async def missing(self, entries: list[str]) -> set[str]:
         async with self._redis.pipeline(transaction=False) as batch:
@@ -143,7 +143,7 @@ class Streams:
         return [TicketUpdate.model_validate_json(fields["result"]) for _, fields in entries]
 
     async def take(self, most: int) -> list[Work]:
-        """New work, after a short wait if there is none."""
+        """Return new work, after a short wait if there is none."""
         try:
             found = await self._redis.xreadgroup(
                 _GROUP, self._server, {self._work: ">"}, count=most, block=_BLOCK_MS
@@ -154,7 +154,7 @@ class Streams:
         return await self._open(found[0][1] if found else [])
 
     async def claim(self, most: int) -> list[Work]:
-        """Work whose holder has fallen silent, with the tokens that it had made."""
+        """Claim work whose holder has fallen silent, with the tokens that it had made."""
         pending = await self._redis.xpending_range(self._work, _GROUP, "-", "+", _MOST_PENDING)
         stale = [p["message_id"] for p in pending if p["time_since_delivered"] >= self._claim_ms]
         if not stale:
@@ -211,5 +211,5 @@ class Streams:
                 order = Submit.model_validate_json(fields["order"])
                 opened.append(Work(entry, fields["origin"], order))
             except (KeyError, ValidationError):
-                await self.remove([entry])
+                await self.remove(entry)
         return opened

@@ -4,12 +4,12 @@ import time
 from array import array
 from typing import Any
 
-from harness.runtime.channel import Message
+from harness import events
 
 MOST_LOSSES = 10_000
 
 
-class Record:
+class RunMetrics:
     def __init__(self, started: float, devices: int) -> None:
         self._started = started
         self._devices = devices
@@ -18,25 +18,25 @@ class Record:
         self._timed_steps = self._timed_samples = 0
         self._timed_s = 0.0
 
-    def add(self, event: Message) -> None:
-        match event["kind"]:
-            case "plan":
+    def add(self, event: events.Event) -> None:
+        match event:
+            case events.Planned():
                 # After a restart, the steps since the checkpoint run again.
-                first = self._values.setdefault("resumed_from_step", event["done"])
-                del self._losses[max(0, event["done"] - first) :]
-            case "loss":
+                first = self._values.setdefault("resumed_from_step", event.done)
+                del self._losses[max(0, event.done - first) :]
+            case events.StepDone():
                 self._values.setdefault("first_step_s", time.monotonic() - self._started)
-                self._losses.append(event["loss"])
-                if event["seconds"] is not None:
+                self._losses.append(event.loss)
+                if event.seconds is not None:
                     self._timed_steps += 1
-                    self._timed_samples += event["samples"]
-                    self._timed_s += event["seconds"]
-            case "at" if event["step"] and event["phase"] == "script":
+                    self._timed_samples += event.samples
+                    self._timed_s += event.seconds
+            case events.Heartbeat(phase="script", step=int()):
                 self._values.setdefault("first_step_s", time.monotonic() - self._started)
-            case "metrics":
-                self._values.update(event["values"])
-            case "counters":
-                self._merge_counters(event["values"])
+            case events.Reported():
+                self._values.update(event.values)
+            case events.Counted():
+                self._merge_counters(event.values)
 
     def _merge_counters(self, counters: dict[str, Any]) -> None:
         """Each process counts for itself: take the most of a number, and the union of a list."""

@@ -1,0 +1,115 @@
+"""The sequence of a run, and the restart policy of everything that is not a server."""
+
+from dataclasses import replace
+from pkgutil import resolve_name
+
+from harness.backends import BACKENDS
+from harness.config.job import JobConfig
+from harness.console import say, warn
+from harness.errors import Fault, HarnessError, PreflightError
+from harness.events import Event, Stopped
+from harness.job import Job
+from harness.launch import faults
+from harness.launch.launcher import Launcher
+from harness.launch.metrics import RunMetrics
+from harness.launch.progress import Progress, summarise
+from harness.launch.resume import check_storage, plan_resume
+from harness.launch.scalars import Scalars
+from harness.launch.setup import Setup
+from harness.launch.supervisor import RESTARTABLE, Policy, Supervisor, watchdog_limits
+from harness.launch.watch import Watch
+from harness.placement import Placement
+from harness.preflight.static import examine
+from harness.result import Result
+from harness.units import plural
+
+
+def run(config: JobConfig, result: Result, launcher: Launcher | None = None) -> None:
+    """Run `config.recipe`. A caller with many runs may lend a launcher, to save its import."""
+    recipe = config.recipe
+    assert recipe
+    examination = examine(config)
+    placement = examination.placement
+    config = config.placed(placement)
+    job = Job(config=config, placement=placement, device_bytes=examination.needs.device_bytes)
+    with Setup(config, examination, result, everything=False) as setup:
+        setup.check_hosts()
+        say(f"Running {recipe.name} {_describe(config, placement)}.")
+        # From here on torch is imported in the background.
+        supervisor = setup.start_launcher(launcher)
+        if recipe.trains:
+            result.config["train"]["batch_size"] = config.train.global_batch(placement.devices)
+            job = replace(job, can_save=check_storage(setup))
+            job = plan_resume(job, config.train.resume, setup.peers)
+        setup.probe()
+        with setup.peers.together():
+            job = replace(job, prepared=recipe.prepare(_as_placed(config, placement), say))
+            imported = supervisor.launcher.await_import(watchdog_limits(config.watchdog)["startup"])
+            if imported.status == "fail":
+                raise PreflightError(f"{imported.found}\nfix: {imported.fix}", phase="import")
+        supervisor.launcher.logs.shows_host_output = recipe.launch is not None
+        if recipe.supervise:
+            resolve_name(recipe.supervise)(job, setup, result)
+        else:
+            run_recipe(job, supervisor, result)
+    summarise(result.metrics)
+    say(f"Passed. The result is in {result.path}")
+
+
+def run_recipe(job: Job, supervisor: Supervisor, result: Result) -> None:
+    recipe = job.config.recipe
+    assert recipe
+    policy = TrainingPolicy(supervisor, job, result)
+    supervisor.supervise(job, policy)
+    if policy.stopped or (supervisor.preempted and not recipe.trains):
+        raise faults.preemption(policy.stopped.outcome if policy.stopped else "")
+    recipe.judge(result.metrics)
+
+
+class TrainingPolicy(Policy):
+    """After a crash or a hang, go on from the newest checkpoint, `watchdog.restarts` times."""
+
+    def __init__(self, supervisor: Supervisor, job: Job, result: Result) -> None:
+        super().__init__(supervisor)
+        self.stopped: Stopped | None = None
+        self._result = result
+        self._restarts, self._allowed = 0, job.config.watchdog.restarts
+        self._metrics = RunMetrics(result.started, job.placement.devices)
+        self._progress = Progress()
+        self._listeners = [self._metrics.add, self._progress.add]
+        if job.placement.host_index == 0:
+            self._listeners.append(Scalars(result.output / "tensorboard").add)
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, Stopped):
+            self.stopped = event
+        for listener in self._listeners:
+            listener(event)
+
+    def ended(self, watch: Watch) -> Fault | None:
+        self._progress.close()
+        self._result.metrics |= self._metrics.metrics() | self.supervisor.memory.metrics()
+        if self._allowed:
+            self._result.metrics["restarts"] = self._restarts
+        return watch.fault
+
+    def restart(self, job: Job, error: HarnessError) -> Job:
+        supervisor = self.supervisor
+        can_restart = error.kind in RESTARTABLE and supervisor.launcher.alive
+        if not can_restart or supervisor.preempted or self._restarts == self._allowed:
+            raise error
+        self._restarts += 1
+        warn(f"{error.message}\nRestart {self._restarts} of {self._allowed}.")
+        return plan_resume(job, "auto", supervisor.peers) if job.ranks_in_step else job
+
+
+def _as_placed(config: JobConfig, placement: Placement) -> JobConfig:
+    placed = {"device": placement.device, "devices": placement.devices}
+    return config.model_copy(update={"runtime": config.runtime.model_copy(update=placed)})
+
+
+def _describe(config: JobConfig, placement: Placement) -> str:
+    kind = f"TPU {placement.chip or ''}".strip() if placement.device == "tpu" else "CPU"
+    hosts = f" over {placement.host_count} hosts" if placement.host_count > 1 else ""
+    how = BACKENDS[config.runtime.backend].describe(config.runtime.mode)
+    return f"on {plural(placement.devices, f'{kind} device')}{hosts} ({how}): {placement.reason}"

@@ -1,0 +1,59 @@
+"""Every private part of torch_xla that the harness uses, and what needs it.
+
+Without a part for replay, steps are traced lazily. The probe names any other that is missing.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch_xla
+from torch_xla import _XLAC
+from torch_xla._internal import pjrt
+
+_missing: dict[str, list[str]] = defaultdict(list)
+
+
+def _part(name: str, needed_by: str, owner: Any = _XLAC) -> Any:
+    if not hasattr(owner, name):
+        _missing[needed_by].append(name)
+    return getattr(owner, name, None)
+
+
+def lack(*features: str) -> str | None:
+    """What this release lacks for these features, as a clause."""
+    names = [name for feature in features for name in _missing[feature]]
+    return f"torch_xla {torch_xla.__version__} has no {names[0]}" if names else None
+
+
+are_pending = _part("_check_tensor_need_materialization", "any")
+lower_to_hlo = _part("_get_xla_tensors_hlo", "any")
+start_one_process = _part("initialize_singleprocess", "any", pjrt)
+start_pool_process = _part("initialize_multiprocess", "any", pjrt)
+
+# torch_xla's dynamo bridge uses these in the same way.
+clear_pending = _part("_clear_pending_irs", "replay")
+compile_only = _part("_xla_warm_up_cache", "replay")
+graph_hash = _part("_get_graph_hash", "replay")
+graph_parameters = _part("_get_tensors_xla_device_data_node", "replay")
+handles = _part("_get_tensors_handle", "replay")
+honour_donation = _part("_xla_set_enable_alias_with_buffer_donor_config", "replay")
+run_compiled = _part("_run_cached_graph", "replay")
+seed_id = _part("_get_seed_info_id", "replay")
+seed_tensor = _part("_get_base_seed_as_tensor", "replay")
+set_donation = _part("_set_buffer_donation", "replay")
+
+from_shards = _part("_global_tensor_from_cpu_shards", "spmd")
+local_shards = _part("_get_local_shards", "spmd")
+runtime_devices = _part("_xla_get_runtime_devices", "spmd")
+
+set_collective_token = _part("_set_all_reduce_token", "script")
+# Every way to sync ends in this: sync, mark_step, the loaders and compile.
+step_marker = _part("_xla_step_marker", "script")
+
+
+def replace_step_marker(function: Any) -> None:
+    _XLAC._xla_step_marker = function
+
+
+def replace_start_pool_process(function: Any) -> None:
+    pjrt.initialize_multiprocess = function
