@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from pydantic import model_validator
@@ -20,7 +21,7 @@ class ExportConfig(CommandConfig):
 
     @model_validator(mode="after")
     def _spares_a_run(self) -> "ExportConfig":
-        """Here, because a command that gets past its config replaces result.json."""
+        """Refuse while validating, since a command with a valid config replaces result.json."""
         command = None
         with suppress(OSError, ValueError, KeyError, TypeError):
             command = json.loads(Path(self.output, "result.json").read_bytes())["command"]
@@ -52,17 +53,10 @@ def execute(config: ExportConfig, result: Result) -> None:
         raise ConfigError(
             f"Exporting {spec.name} needs {error.name}, which is not installed. Install it."
         ) from error
+    section = {"checkpoint": str(folder), "step": step, "recipe": spec.name, **asdict(report)}
+    del section["difference"], section["size"]
     result.metrics = {"max_difference": report.difference, "onnx_bytes": report.size}
-    result.sections["export"] = {
-        "checkpoint": str(folder),
-        "step": step,
-        "recipe": spec.name,
-        "files": report.files,
-        "inputs": report.inputs,
-        "outputs": report.outputs,
-        "batch_sizes": report.batch_sizes,
-        "tolerance": report.tolerance,
-    }
+    result.sections["export"] = section
     for kind, values in (("input", report.inputs), ("output", report.outputs)):
         for name, description in values.items():
             say(f"  {kind} {name}: {description}")

@@ -75,7 +75,7 @@ def _stored_baseline(config: QualifyConfig) -> Measured | None:
 def _passes_preflight(
     candidate: Campaign, other: Campaign | None, baseline: Measured | None
 ) -> bool:
-    """Hours of runs are not spent on a verdict that is known already."""
+    """Check the set-up and the hardware first, to spend no hours on a known verdict."""
     for campaign, note in ((candidate, ""), (other, " (baseline)")):
         if campaign:
             row = campaign.preflight()

@@ -15,7 +15,7 @@ Canonical tensors, with D width, H heads, S head size, F MLP width and V vocabul
     head.weight                             [D, V]
     head.bias                               [V]         if `head_bias`
 
-Matrices are [in, out]. Rotary embedding turns adjacent pairs (0, 1), (2, 3)... of the first
+Matrices are [in, out]. Rotary embedding rotates adjacent pairs (0, 1), (2, 3)... of the first
 `rotary_size` entries of each query and key head, in every family: the reader reorders NeoX's.
 """
 
@@ -33,7 +33,7 @@ FAMILY_NAMES: dict[Family, str] = {"gptj": "GPT-J", "codegen": "CodeGen", "gpt_n
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """What config.json says. `weights.config.read_architecture(folder)` makes one."""
+    """This holds what config.json says. `weights.config.read_architecture` makes one."""
 
     family: Family
     layers: int
@@ -68,7 +68,7 @@ class Architecture:
         return sum(map(prod, self.shapes().values()))
 
     def layer_shapes(self) -> dict[str, Shape]:
-        """The tensors of one layer, without the `layers.N.` in front."""
+        """Return the tensors of one layer, without the `layers.N.` in front."""
         width, heads = self.width, (self.heads, self.head_size)
         shapes: dict[str, Shape] = {}
         for norm in ("attention_norm", "mlp_norm") if self.mlp_norm else ("attention_norm",):
@@ -84,7 +84,7 @@ class Architecture:
         return shapes | {"down.weight": (self.mlp_width, width), "down.bias": (width,)}
 
     def outer_shapes(self) -> dict[str, Shape]:
-        """The tensors that belong to no layer."""
+        """Return the tensors that belong to no layer."""
         shapes: dict[str, Shape] = {
             "embedding": (self.vocabulary, self.width),
             "final_norm.weight": (self.width,),
@@ -102,6 +102,6 @@ class Architecture:
         }
 
     def splits(self, devices: int) -> list[int]:
-        """The values of `tensor_parallel` that divide the devices, the heads and the MLP."""
+        """Return the values of `tensor_parallel` that divide the devices, the heads and the MLP."""
         sizes = (devices, self.heads, self.mlp_width)
         return [n for n in range(1, self.heads + 1) if all(size % n == 0 for size in sizes)]

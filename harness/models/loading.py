@@ -1,17 +1,23 @@
-"""From a checkpoint's tensors to the blocks that the devices hold, one tensor at a time."""
+"""From a checkpoint's tensors to the devices, and where layers are offloaded between steps."""
 
-from collections.abc import Iterable, Iterator
+import ctypes
+import mmap
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from harness.errors import InputError
 from harness.models.sharding import shard_axes
 from harness.models.weights.reader import Weights
 from harness.runtime.grid import SHARDS, Grid, Layout
 from harness.runtime.protocol import Tensors
 
 _INT8_MAX = 127
+_M_MMAP_THRESHOLD = -3
 
 
 class HostWeight(NamedTuple):
@@ -70,7 +76,7 @@ def place(grid: Grid, weights: Iterable[HostWeight]) -> Tensors:
 
 
 def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole steps and a scale for each output, taken before sharding, so that splits agree."""
+    """Return int8 values and a scale for each output. Unsharded input makes all splits agree."""
     scale = (matrix.abs().amax(0).float() / _INT8_MAX).clamp(min=torch.finfo().tiny)
     return (matrix / scale).round_().to(torch.int8), scale
 
@@ -80,3 +86,87 @@ def _without_heads(name: str, tensor: Tensor) -> Tensor:
     if name == "output.weight":
         return tensor.flatten(0, 1)
     return tensor.flatten(-2) if name.startswith(("query", "key", "value")) else tensor
+
+
+class StreamedLayers:
+    """Offloaded layers pass through the devices, which hold two at a time."""
+
+    def __init__(self, grid: Grid, count: int, read: Callable[[int], Iterable[HostWeight]]) -> None:
+        self._grid = grid
+        self._count = count
+        self._read = read
+
+    def __iter__(self) -> Iterator[Tensors]:
+        weights: Tensors = {}
+        for number in range(self._count):
+            # The caller has started the layer before, which runs while this one is copied.
+            arriving = place(self._grid, self._read(number))
+            self._grid.wait()
+            weights.clear()
+            weights = arriving
+            yield weights
+
+
+class _Written(NamedTuple):
+    name: str
+    offset: int
+    # Of the blocks, stacked.
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: Layout
+
+
+class DiskOffload:
+    """Layers are kept on disk as the devices take them, so that a step converts nothing.
+
+    The file has no name, so its space comes back however the process ends.
+    """
+
+    def __init__(self, folder: Path, layers: Iterable[Iterable[HostWeight]]) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            self._layers = [[self._write(weight) for weight in layer] for layer in layers]
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"The layers cannot be offloaded to {folder}: {error.strerror}. "
+                "Set recipe.offload_folder to a folder with room for them."
+            ) from error
+
+    def read(self, number: int) -> Iterator[HostWeight]:
+        for written in self._layers[number]:
+            yield HostWeight(written.name, list(self._map(written)), written.layout)
+
+    def _write(self, weight: HostWeight) -> _Written:
+        offset = self._file.seek(-self._file.tell() % mmap.ALLOCATIONGRANULARITY, 1)
+        for block in weight.blocks:
+            self._file.write(block.view(torch.uint8).numpy().data)
+        first = weight.blocks[0]
+        return _Written(
+            weight.name, offset, (len(weight.blocks), *first.shape), first.dtype, weight.layout
+        )
+
+    def _map(self, written: _Written) -> Tensor:
+        """Map a weight only while its tensor lives, so that its pages do not stay resident."""
+        size = torch.Size(written.shape).numel() * written.dtype.itemsize
+        file = self._file.fileno()
+        mapping = mmap.mmap(file, size, access=mmap.ACCESS_COPY, offset=written.offset)
+        return torch.frombuffer(mapping, dtype=written.dtype).view(written.shape)
+
+
+def keep_layers(
+    grid: Grid,
+    layers: Iterable[Iterable[HostWeight]],
+    count: int,
+    offload: str | None,
+    folder: Path,
+) -> Iterable[Tensors]:
+    """Return an iterable that gives each layer on the devices, once for each step."""
+    if offload == "disk":
+        # Else glibc keeps the freed blocks of past layers, over 1 GB for a 6B model.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        return StreamedLayers(grid, count, DiskOffload(folder, layers).read)
+    if offload == "cpu":
+        return StreamedLayers(grid, count, [list(layer) for layer in layers].__getitem__)
+    return [place(grid, layer) for layer in layers]

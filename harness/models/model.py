@@ -46,7 +46,7 @@ def head(model: Architecture, weights: Tensors, hidden: Tensor) -> Tensor:
 
 
 def rotary_angles(model: Architecture, positions: Tensor) -> Tensor:
-    """[..., head size]. Negative for the first of a pair, and 0 for entries that do not turn."""
+    """Return [..., head size]: negative for the first of a pair, 0 for unrotated entries."""
     exponents = torch.arange(0, model.rotary_size, 2) / model.rotary_size
     speeds = 1.0 / model.rotary_base**exponents
     pairs = torch.stack([-speeds, speeds], dim=1).flatten()

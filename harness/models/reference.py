@@ -10,7 +10,7 @@ from harness.runtime.protocol import Tensors
 
 
 def plain_logits(loader: Loader, tokens: list[int]) -> Tensor:
-    """[tokens, vocabulary]. The loader must not shard. One layer is in memory at a time."""
+    """Return [tokens, vocabulary] from an unsharded loader, holding one layer at a time."""
     architecture = loader.model
     angles = model.rotary_angles(architecture, torch.arange(len(tokens)))
 

@@ -28,7 +28,7 @@ class Shapes:
 
     @property
     def spare_page(self) -> int:
-        """The cache's last page, which padding is written to."""
+        """Return the cache's last page, which padding is written to."""
         return self.slots * pages_for(self.context)
 
     def pages_of(self, slot: int) -> list[int]:

@@ -1,10 +1,10 @@
-"""Which axis of each weight is cut over the devices of one replica."""
+"""Which axis of each weight is sharded over the devices of one replica."""
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatch
 
 # A pattern of canonical names, and the axis. Any other weight is whole on every device.
-# A block's first matrices are cut by output and its last by input, so that devices exchange
+# A block's first matrices are split by output and its last by input, so that devices exchange
 # nothing in between.
 RULES = {
     "embedding": 0,

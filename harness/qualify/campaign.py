@@ -23,7 +23,7 @@ from harness.qualify.verdicts import Row, of_exit_code
 
 
 class Campaign:
-    """The suite in one environment."""
+    """A campaign runs the suite in one environment."""
 
     def __init__(
         self, config: QualifyConfig, placement: Placement, folder: Path, python: str | None
@@ -69,7 +69,7 @@ class Campaign:
         return self._preflight
 
     def side(self) -> Side:
-        """What is known so far."""
+        """Return what this environment has measured so far."""
         measured = Measured(
             suite=self._suite.name,
             made=self._began,
@@ -84,7 +84,7 @@ class Campaign:
 def run_trials(candidate: Campaign, baseline: Campaign | None) -> None:
     """Repeats go round the cases, so that a slow minute of the machine is shared among them.
 
-    Two environments take turns at going first, which cancels a steady drift.
+    Two environments alternate in going first, which cancels a steady drift.
     """
     sides = [(candidate, "")] + ([(baseline, ", baseline")] if baseline else [])
     while any(trial.wants_a_run for campaign, _ in sides for trial in campaign.trials):

@@ -55,7 +55,7 @@ def record(
 
 
 def record_stop(result: Result, folder: Path, candidate: Side | None, error: HarnessError) -> None:
-    """The reports of a command that did not come to its verdict."""
+    """Write the reports of a command that stopped before its verdict."""
     side = candidate or Side(Measured(suite=result.command), [], [])
     row = Row(
         case=result.command, check="run", verdict=verdicts.of_error(error), detail=error.message

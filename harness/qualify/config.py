@@ -83,25 +83,19 @@ class VerdictConfig(CommandConfig):
     save_baseline: Text | None
     strict: bool
 
-    def refuse_as_output(self, key: str, place: str | None) -> None:
-        """Here, because a command that gets past its config replaces result.json."""
-        output = Path(self.output).resolve()
-        if place and Path(place).expanduser().resolve() in (output, output / "result.json"):
-            raise ValueError(f"output would replace the result in {key}. Choose another folder")
-
     @model_validator(mode="after")
-    def _spares_the_baseline(self) -> Any:
-        self.refuse_as_output("baseline", self.baseline)
+    def _spares_its_inputs(self) -> Any:
+        """Refuse while validating, since a command with a valid config replaces result.json."""
+        output = Path(self.output).resolve()
+        for key in ("baseline", "candidate"):
+            place = getattr(self, key, None)
+            if place and Path(place).expanduser().resolve() in (output, output / "result.json"):
+                raise ValueError(f"output would replace the result in {key}. Choose another folder")
         return self
 
 
 class CompareConfig(VerdictConfig):
     candidate: Text
-
-    @model_validator(mode="after")
-    def _spares_the_candidate(self) -> "CompareConfig":
-        self.refuse_as_output("candidate", self.candidate)
-        return self
 
 
 class QualifyConfig(VerdictConfig, JobConfig):
@@ -128,7 +122,7 @@ class QualifyConfig(VerdictConfig, JobConfig):
         return self
 
     def cases(self) -> dict[str, Case]:
-        """With the suite's defaults and the user's keys filled in. A case's own keys come last."""
+        """Return the cases with the suite's defaults, the user's keys and then their own."""
         assert self.suite
         # The suite's preflight has probed. A cache would hide compiles, and a restart a crash.
         given = ["preflight.probe=false", "runtime.compile_cache=false", "watchdog.restarts=0"]
@@ -146,7 +140,7 @@ class QualifyConfig(VerdictConfig, JobConfig):
         }
 
     def changed_keys(self) -> list[str]:
-        """Those of a run that were typed or differ from its defaults, as arguments."""
+        """Return as arguments the run keys that were typed or differ from their defaults."""
         typed = {word.lstrip("+").partition("=")[0] for word in sys.argv[1:]}
         defaults = dotted(compose("config", JobConfig, []).model_dump(include=_PASSED_ON))
         ours = dotted(self.model_dump(include=_PASSED_ON))

@@ -12,6 +12,7 @@ from harness.result import Verdict
 
 # Near zero, a loss is compared as if it were this large.
 _SMALLEST_LOSS = 1e-3
+_UNMEASURED = "The candidate did not measure it."
 _NEW_BASELINE = "Save a new baseline to keep the gain."
 
 
@@ -48,7 +49,7 @@ def unlike_hardware(baseline: Environment, candidate: Environment) -> Row | None
 
 
 def loss_gap(wanted: list[float], found: list[float]) -> float:
-    """The largest difference, as a share of what was wanted."""
+    """Return the largest difference, as a share of what was wanted."""
     pairs = zip(wanted, found, strict=True)
     return max((abs(b - a) / max(abs(a), _SMALLEST_LOSS) for a, b in pairs), default=0.0)
 
@@ -66,7 +67,7 @@ def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdic
     for name, before in theirs.counts.items():
         after = ours.counts.get(name)
         if after is None:
-            yield name, "skipped", "The candidate did not measure it."
+            yield name, "skipped", _UNMEASURED
         elif after == before:
             yield name, "passed", str(after)
         elif after > before:
@@ -101,9 +102,7 @@ def _noisy(case: str, theirs: CaseMetrics, ours: CaseMetrics, comparisons: int) 
         if name not in theirs.samples:
             continue
         if name not in ours.samples:
-            yield Row(
-                case=case, check=name, verdict="skipped", detail="The candidate did not measure it."
-            )
+            yield Row(case=case, check=name, verdict="skipped", detail=_UNMEASURED)
             continue
         found = shift(theirs.samples[name], ours.samples[name], limits, comparisons)
         change = found.candidate / found.baseline - 1

@@ -73,7 +73,7 @@ class CaseMetrics(FiniteModel):
 
 
 class Environment(FiniteModel):
-    """As the preflight records it."""
+    """This is the environment as the preflight records it."""
 
     model_config = ConfigDict(extra="allow")
 

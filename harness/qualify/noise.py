@@ -50,7 +50,7 @@ class Shift:
 def shift(
     baseline: list[float], candidate: list[float], limits: Threshold, comparisons: int
 ) -> Shift:
-    """Student's t-test on logarithms, one-sided, with Bonferroni's correction."""
+    """Compare samples by a one-sided t-test on logarithms, with Bonferroni's correction."""
     sides = [[math.log(sample) for sample in side] for side in (baseline, candidate)]
     before, after = means = [fmean(side) for side in sides]
     freedom = len(baseline) + len(candidate) - 2

@@ -59,7 +59,7 @@ class CommandRunner:
         deadline_s: float,
         scratch: Folder | None = None,
     ) -> Run:
-        """`scratch` is where the run keeps files outside its folder. Both start empty."""
+        """Return [wanted, vocabulary] a row. Each row has one token, or each replica one row."""
         folder = self.folder / name
         asked = redact_json([command, arguments, self.environment])
         with suppress(OSError, ValueError):

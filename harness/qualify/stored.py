@@ -56,7 +56,7 @@ def baseline_path(place: str) -> Path:
 
 
 def write_baseline(measured: Measured, path: Path) -> None:
-    """With each list of numbers on one line, so that a change is easy to review."""
+    """Write a baseline with each list of numbers on one line, so that it is easy to review."""
     stored = _read(path).measured.cases if path.is_file() else {}
     if lost := [name for name in stored if name not in measured.cases]:
         raise InputError(
@@ -126,9 +126,7 @@ def _of_run(keys: Any, findings: list[Finding]) -> Side:
     """A lone run is a suite of one case. Its name is fixed, so that two recipes are told apart."""
     code, failure = keys["exit_code"], keys["failure"] or {}
     cases = {} if code else {"recipe": CaseMetrics.of([keys], DEFAULT_DRIFT)}
-    row = Row(
-        case="recipe", check="run", verdict=of_exit_code(code), detail=failure.get("message", "")
-    )
-    return Side(
-        Measured(suite="run", environment=keys["environment"], cases=cases), [row], findings
-    )
+    detail = failure.get("message", "")
+    row = Row(case="recipe", check="run", verdict=of_exit_code(code), detail=detail)
+    measured = Measured(suite="run", environment=keys["environment"], cases=cases)
+    return Side(measured, [row], findings)

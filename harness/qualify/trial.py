@@ -20,6 +20,7 @@ from harness.units import plural
 _PARITY = {"cpu": 1e-4, "tpu": 1e-3}
 # A resumed run repeats the same arithmetic on the same devices.
 _RESUME_GAP = 1e-6
+_NOT_REACHED = "It was not reached."
 _NO_SHARED_FOLDER = "On a pod it needs train.checkpoint_root, a folder or URL that all hosts see."
 
 
@@ -66,33 +67,26 @@ class Trial:
         return self.runs[-1]
 
     def check(self, check: Check) -> Row:
-        row = partial(Row, case=self.name, check=check)
-        if check != "eager" and not self._can_save:
-            self._checked[check] = row(verdict="skipped", detail=_NO_SHARED_FOLDER)
-            return self._checked[check]
-        run, verdict, detail = getattr(self, f"_check_{check}")()
-        if run.code:
-            verdict, detail = of_exit_code(run.code), run.message
-        self._checked[check] = row(verdict=verdict, detail=detail, seconds=run.seconds)
-        return self._checked[check]
+        row = Row(case=self.name, check=check, verdict="skipped", detail=_NO_SHARED_FOLDER)
+        if check == "eager" or self._can_save:
+            run, row.verdict, row.detail = getattr(self, f"_check_{check}")()
+            row.seconds = run.seconds
+            if run.code:
+                row.verdict, row.detail = of_exit_code(run.code), run.message
+        self._checked[check] = row
+        return row
 
     def rows(self) -> list[Row]:
-        rows = [self._run_row()]
+        rows, row = [self._run_row()], partial(Row, case=self.name)
         for metric, wanted in self.case.expect.items() if self.passed else ():
             found = [run.metrics.get(metric) for run in self.runs]
             other = next((value for value in found if value != wanted), wanted)
             detail = f"It is {json.dumps(other)}, and the suite expects {json.dumps(wanted)}."
             if other != wanted:
                 verdict: Verdict = "skipped" if other is None else "regression"
-                rows.append(
-                    Row(case=self.name, check=f"expect.{metric}", verdict=verdict, detail=detail)
-                )
-        for check in self.case.checks:
-            skipped = Row(
-                case=self.name, check=check, verdict="skipped", detail="It was not reached."
-            )
-            rows.append(self._checked.get(check, skipped))
-        return rows
+                rows.append(row(check=f"expect.{metric}", verdict=verdict, detail=detail))
+        unreached = partial(row, verdict="skipped", detail=_NOT_REACHED)
+        return rows + [self._checked.get(c) or unreached(check=c) for c in self.case.checks]
 
     def metrics(self) -> CaseMetrics:
         return CaseMetrics.of([run.result for run in self.runs], self.case.drift)
@@ -102,7 +96,7 @@ class Trial:
         if self.runs and (last := self.runs[-1]).code:
             return row(verdict=of_exit_code(last.code), detail=last.message)
         if self.skip_reason or self.wants_a_run:
-            return row(verdict="skipped", detail=self.skip_reason or "It was not reached.")
+            return row(verdict="skipped", detail=self.skip_reason or _NOT_REACHED)
         for number, run in enumerate(self.runs[1:], 2):
             if not self._repeats_the_first(run):
                 detail = f"Run {number} gave other losses or tokens than run 1, from the same seed."
@@ -116,19 +110,17 @@ class Trial:
         return same_losses and run.metrics.get("greedy_tokens") == first.get("greedy_tokens")
 
     def _run(self, label: str, *more: str) -> Run:
-        if not self._shared:
-            return self._command(label, "run", [*self._arguments, *more])
-        root = self._root(label)
-        arguments = [*self._arguments, override("train.checkpoint_root", root), *more]
+        root = [override("train.checkpoint_root", self._root(label))] if self._shared else []
         leads = self._placement.host_index == 0
-        return self._command(label, "run", arguments, Folder(root) if leads else None)
+        scratch = Folder(self._root(label)) if root and leads else None
+        return self._command(label, "run", [*self._arguments, *root, *more], scratch)
 
     def _command(
         self, label: str, command: str, arguments: list[str], scratch: Folder | None = None
     ) -> Run:
-        name, deadline_s = f"{self.name}/{label}", self.case.deadline_s
+        deadline_s = self.case.deadline_s
         assert deadline_s
-        return self.runner.run(name, command, arguments, deadline_s, scratch)
+        return self.runner.run(f"{self.name}/{label}", command, arguments, deadline_s, scratch)
 
     def _root(self, label: str) -> str:
         if self._shared:
@@ -164,11 +156,9 @@ class Trial:
         ours, theirs = (run.metrics.get("losses", []) for run in (self.runs[0], other))
         if not ours:
             return "bad input", "This recipe reports no losses, so leave the check out."
-        if len(ours[start:]) != len(theirs):
-            return (
-                "wrong result",
-                f"There are {len(ours[start:])} losses, and {len(theirs)} of {whose}.",
-            )
-        gap = loss_gap(theirs, ours[start:])
+        ours = ours[start:]
+        if len(ours) != len(theirs):
+            return "wrong result", f"There are {len(ours)} losses, and {len(theirs)} of {whose}."
+        gap = loss_gap(theirs, ours)
         detail = f"The losses are up to {gap:.1e} from {whose}; {allowed:.1e} is allowed."
         return "passed" if gap <= allowed else "wrong result", detail

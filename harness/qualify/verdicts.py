@@ -50,12 +50,8 @@ class Row(BaseModel):
 
 
 def of_exit_code(code: int) -> Verdict:
-    if code == 0:
-        return "passed"
-    known: list[Verdict] = [
-        verdict for verdict, (its_code, _) in _FAILURES.items() if its_code == code
-    ]
-    return known[0] if known else "crash"
+    known = (verdict for verdict, (its_code, _) in _FAILURES.items() if its_code == code)
+    return next(known, "crash") if code else "passed"
 
 
 def overall(rows: list[Row]) -> Verdict:

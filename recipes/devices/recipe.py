@@ -43,7 +43,7 @@ def main(worker: Worker) -> None:
 
 
 def _check_collectives(runtime: Runtime) -> None:
-    """Small whole numbers that differ by device and by place, so every sum is exact."""
+    """Check each collective on small, distinct whole numbers, whose sums are exact."""
 
     def exchange(state: Tensors, inputs: Tensors) -> Tensors:
         own = inputs["own"] + 0
@@ -97,7 +97,7 @@ class _Bench:
         return self._best(add_up, torch.ones(count))
 
     def _best(self, step: Step, values: Tensor) -> float:
-        """Seconds. The first round compiles, and does not count."""
+        """Return a step's best time in seconds. The first round compiles, and is left out."""
         inputs = self._runtime.put({"values": values}, split=True)
         compiled, times = self._runtime.compile(step), []
         for number in range(self._rounds + 1):

@@ -147,7 +147,7 @@ class Batches:
             yield self._batch(self._read, first, end)
 
     def _batch(self, read: Read, first: int, end: int) -> Batch:
-        """This rank's share of the batch at `first`. `weights` sum to 1 over all the ranks."""
+        """Return this rank's share of the batch at `first`. `weights` sum to 1 over ranks."""
         start = min(first + self._offset, end)
         rows = read(start, min(start + self._share, end))
         weights = np.zeros(self._share, np.float32)

@@ -96,7 +96,7 @@ def _sample(shape: DlrmModel, counts: bool, batch: int, random: np.random.Genera
 def _as_trained(
     shape: DlrmModel, counts: bool, layers: Tensors, checkpoint: Checkpoint, inputs: Arrays
 ) -> Arrays:
-    """By training's own preprocessing, and the joined table as the checkpoint holds it."""
+    """Compute the outputs with training's own preprocessing and the joined table."""
     columns: dict[str, np.ndarray] = {
         "label": np.zeros(len(inputs["ids"])),
         "dense": inputs["dense"].astype(np.int32 if counts else np.float32),

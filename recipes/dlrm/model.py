@@ -22,7 +22,7 @@ _LAYERS, _TABLE = 2**31, 2**31 + 1
 
 
 def logits(model: DlrmModel, weights: Tensors, dense: Tensor, pooled_BTD: Tensor) -> Tensor:
-    """Before the sigmoid, one for each sample."""
+    """Return each sample's logit, before the sigmoid."""
     bottom_BD = _mlp(weights, "bottom", len(model.bottom) - 1, dense).relu()
     vectors_BFD = torch.cat([bottom_BD.unsqueeze(1), pooled_BTD], dim=1)
     if model.interaction == "cat":
@@ -47,7 +47,7 @@ def _mlp(weights: Tensors, name: str, layers: int, values: Tensor) -> Tensor:
 
 
 def pairwise(vectors_BFD: Tensor, diagonal: bool) -> Tensor:
-    """Products from below the diagonal, row by row: (1,0), (2,0), (2,1) and so on."""
+    """Return the dot products below the diagonal, by row: (1,0), (2,0), (2,1) and so on."""
     if vectors_BFD.requires_grad:
         return _Pairwise.apply(vectors_BFD, diagonal)
     count = vectors_BFD.shape[1]
@@ -80,7 +80,7 @@ class _Pairwise(torch.autograd.Function):
 
 
 def initial_weights(spec: DlrmSpec, seed: int) -> tuple[Tensors, TableRows]:
-    """The layers, and a function that gives any rows of the tables joined end to end."""
+    """Return normal layers, and a reader of the tables, uniform in ±sqrt(1/rows)."""
     model = spec.model
     if spec.init == "streams":
         layers = _layers(model, generator_for(seed, _LAYERS))

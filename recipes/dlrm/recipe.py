@@ -1,8 +1,9 @@
-"""DLRM as a task of the training loop."""
+"""DLRM as a task of the training loop, and its evaluation."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -16,8 +17,10 @@ from harness.training.task import Batch, Evaluation, InitialState, Task
 from recipes.dlrm import model
 from recipes.dlrm.data import Batches
 from recipes.dlrm.model import initial_weights
-from recipes.dlrm.scores import ClickScores
 from recipes.dlrm.spec import DlrmSpec
+
+# The sign, the exponent and 13 bits of a float32: logits within 0.01% of each other tie.
+_BITS = 22
 
 
 def main(worker: Worker) -> None:
@@ -89,3 +92,35 @@ class DlrmEvaluation(Evaluation):
 
     def metrics(self) -> dict[str, Any]:
         return self._scores.metrics()
+
+
+class ClickScores:
+    """AUC, log loss and accuracy are kept in memory that does not grow with the rows."""
+
+    def __init__(self) -> None:
+        self._histograms = np.zeros((2, 1 << _BITS), np.int64)
+        self._loss = 0.0
+        self._right = self._rows = 0
+
+    def add(self, logits: NDArray[np.float32], labels: NDArray[np.float32]) -> None:
+        clicked = labels > 0.5
+        # Flipping makes the bit patterns of floats sort as the floats do. Adding 0 turns -0 to 0.
+        bits = (logits + np.float32(0)).view(np.uint32)
+        ordered = np.where(bits >> 31, ~bits, bits | np.uint32(1 << 31))
+        np.add.at(self._histograms, (clicked.astype(np.intp), ordered >> (32 - _BITS)), 1)
+        wide = logits.astype(np.float64)
+        self._loss += float((np.logaddexp(0, wide) - wide * labels).sum())
+        self._right += int(((logits > 0) == clicked).sum())
+        self._rows += len(labels)
+
+    def metrics(self) -> dict[str, Any]:
+        """AUC is absent unless both classes occur."""
+        others, clicks = self._histograms[:, self._histograms.any(0)].astype(np.float64)
+        pairs = clicks.sum() * others.sum()
+        won = (clicks * (others.cumsum() - others / 2)).sum()
+        return {
+            **({"auc": float(won / pairs)} if pairs else {}),
+            "log_loss": self._loss / self._rows,
+            "accuracy": self._right / self._rows,
+            "eval_samples": self._rows,
+        }

@@ -63,7 +63,7 @@ class DlrmModel(Section):
 
     @property
     def layers(self) -> dict[str, tuple[int, int]]:
-        """Inputs and outputs of each, in order."""
+        """Return each layer's input and output widths, in order."""
         vectors = len(self.table_rows) + 1
         pairs = vectors * (vectors + (1 if self.self_interaction else -1)) // 2
         joined = self.width + pairs if self.interaction == "dot" else vectors * self.width

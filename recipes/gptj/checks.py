@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING
 from harness.config.job import JobConfig, Needs
 from harness.errors import InputError
 from harness.findings import Finding, Status
-from harness.models.architecture import FAMILY_NAMES, Architecture
+from harness.models.architecture import FAMILY_NAMES
 from harness.models.plan.files import check_files
-from harness.models.plan.memory import Plan, Settings, as_arguments, plan_memory, smallest_change
+from harness.models.plan.memory import Plan, plan_memory, smallest_change
 from harness.models.plan.slices import place_on
 from harness.models.weights.config import read_architecture
-from harness.models.weights.source import TOKENIZER, Source, find_model
+from harness.models.weights.source import TOKENIZER, find_model
 from harness.models.weights.tiny import TINY
 from harness.placement import Placement
 from harness.preflight.facts.resources import read_memory
@@ -33,7 +32,7 @@ _USABLE_SHARE = 0.9
 def model_needs(spec: GptjSpec, config: JobConfig, placement: Placement) -> Needs:
     """The findings report what keeps this from being known. Another slice needs nothing here."""
     try:
-        checks = _model_checks(spec, config, placement)
+        checks = _ModelChecks(spec, config, placement)
         if spec.plan_for or checks.split().status == "fail":
             return Needs(packages=_PACKAGES)
         return checks.needs()
@@ -52,7 +51,7 @@ def model_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> I
             "serve.queue=redis://...",
         )
     try:
-        checks = _model_checks(spec, config, placement)
+        checks = _ModelChecks(spec, config, placement)
     except InputError as error:
         fix = "Set recipe.model to the folder or hub name of a GPT-J, CodeGen or GPT-NeoX model"
         yield Finding("recipe.model", "fail", error.message, "There is nothing to serve.", fix)
@@ -64,26 +63,14 @@ def model_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> I
         yield checks.memory()
 
 
-def _model_checks(spec: GptjSpec, config: JobConfig, placement: Placement) -> _ModelChecks:
-    source = find_model(spec.model, spec.revision) if spec.model else None
-    model = read_architecture(source.folder) if source else TINY
-    return _ModelChecks(
-        spec, config, place_on(spec.plan_for) if spec.plan_for else placement, source, model
-    )
-
-
-@dataclass(frozen=True)
 class _ModelChecks:
-    spec: GptjSpec
-    config: JobConfig
-    placement: Placement
-    # None for the tiny model, which is written later.
-    source: Source | None
-    model: Architecture
-
-    @cached_property
-    def settings(self) -> Settings:
-        return self.spec.settings(self.model, self.placement)
+    def __init__(self, spec: GptjSpec, config: JobConfig, placement: Placement) -> None:
+        self.spec, self.config = spec, config
+        # None for the tiny model, which is written later.
+        self.source = find_model(spec.model, spec.revision) if spec.model else None
+        self.model = read_architecture(self.source.folder) if self.source else TINY
+        self.placement = place_on(spec.plan_for) if spec.plan_for else placement
+        self.settings = spec.settings(self.model, self.placement)
 
     @cached_property
     def plan(self) -> Plan:
@@ -182,7 +169,8 @@ class _ModelChecks:
         change = smallest_change(self.model, self.settings, self._fits)
         if change is None:
             return "No setting makes it fit: choose a smaller recipe.model"
-        return f"It fits with {as_arguments(change)}" if change else ""
+        arguments = " ".join(f"recipe.{key}={value}" for key, value in change.items())
+        return f"It fits with {arguments}" if change else ""
 
     def _fits(self, plan: Plan) -> bool:
         device, host = self.placement.device_memory, self._host_memory
@@ -192,6 +180,6 @@ class _ModelChecks:
 
     @cached_property
     def _host_memory(self) -> int | None:
-        """Not known for a named slice, whose VMs come in several sizes."""
+        """Return the host's free memory, or None for a named slice, whose VMs vary."""
         memory = read_memory(Path(self.config.preflight.sysroot or "/").expanduser())
         return memory.available if memory and not self.spec.plan_for else None

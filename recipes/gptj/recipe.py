@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
-from harness.models.layers import keep_layers
-from harness.models.loading import HostWeight, Loader, place
+from harness.models.loading import HostWeight, Loader, keep_layers, place
 from harness.models.plan.memory import Settings
 from harness.models.reference import greedy_tokens
 from harness.models.weights.reader import Weights
@@ -58,7 +57,7 @@ def load_runner(
             beat()
             yield loader.layer(number)
 
-    # The largest tensors go first, while there is most room for their copies on the way.
+    # The largest tensors go first, while there is most room for their buffers on the way.
     outer = place(grid, loader.outer())
     layers = keep_layers(grid, read_layers(), count, settings.offload, offload_folder)
     shapes = replace(settings.shapes, replicas=grid.replicas)

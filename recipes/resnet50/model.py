@@ -14,13 +14,13 @@ MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 def skeleton(
     blocks: list[int], classes: int, norm: Callable[[int], nn.Module] = nn.BatchNorm2d
 ) -> nn.Module:
-    """Shapes without values, which draws nothing from the generator that threads share."""
+    """Build the module without values, drawing nothing from the generator that threads share."""
     with torch.device("meta"):
         return ResNet(Bottleneck, blocks, classes, norm_layer=norm)
 
 
 class Network:
-    """Each rank needs its own, because a call lends the weights to the module."""
+    """Each rank needs its own network, because a call lends the weights to the module."""
 
     def __init__(self, blocks: list[int], classes: int) -> None:
         self._module = skeleton(blocks, classes, _BatchNorm)
@@ -28,7 +28,7 @@ class Network:
         self.statistics = [name for name, _ in self._module.named_buffers()]
 
     def initial_weights(self, seed: int, zero_init_residual: bool) -> Tensors:
-        """torchvision's distributions, from a private generator."""
+        """Draw weights from torchvision's distributions, with a private generator."""
         generator, weights = torch.Generator().manual_seed(seed), {}
         for name, blank in self._module.state_dict().items():
             values = weights[name] = torch.zeros(blank.shape)
@@ -42,11 +42,11 @@ class Network:
         return weights
 
     def logits(self, state: Tensors, images: Tensor) -> Tensor:
-        """For evaluation, by the running statistics."""
+        """Return logits for evaluation, using the running statistics."""
         return self._call(state, images, training=False)[0]
 
     def training_logits(self, state: Tensors, images: Tensor) -> tuple[Tensor, Tensors]:
-        """By this batch's statistics. Also gives what the running ones become with it."""
+        """Return logits from this batch's statistics, and the updated running ones."""
         logits, weights = self._call(state, images, training=True)
         return logits, {name: weights[name] for name in self.statistics}
 
@@ -58,7 +58,7 @@ class Network:
 
 
 def normalised(images: Tensor) -> Tensor:
-    """From uint8 [batch, height, width, 3] to what the network takes. Floats are that already."""
+    """Normalise uint8 [batch, height, width, 3] images. Floats are normalised already."""
     if images.is_floating_point():
         return images
     mean, deviation = (torch.tensor(values).to(images.device) for values in (MEAN, DEVIATION))

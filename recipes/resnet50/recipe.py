@@ -106,7 +106,7 @@ class ResNetEvaluation(Evaluation):
 
 
 def places(logits: Tensor, labels: Tensor) -> Tensor:
-    """How many classes beat the right one. Ties, common in bf16, go to the first, as in argmax."""
+    """Count the classes that beat the label. As in argmax, bf16's many ties go to the first."""
     labels = labels.long().unsqueeze(1)
     own = logits.gather(1, labels)
     earlier = torch.arange(logits.shape[1], device=logits.device) < labels

@@ -31,7 +31,7 @@ class ResNetModel(Section):
     blocks: Annotated[list[Annotated[int, Field(ge=1, le=64)]], Field(min_length=4, max_length=4)]
 
     def weights(self, classes: int) -> int:
-        """Of the convolutions and the classifier, which is all but 0.2% of the parameters."""
+        """Count the convolutions' and classifier's weights: all but 0.2% of the parameters."""
         count, inputs = 3 * 64 * 7 * 7 + 2048 * classes, 64
         for stage, blocks in enumerate(self.blocks):
             width = 64 << stage
@@ -40,7 +40,7 @@ class ResNetModel(Section):
         return count
 
     def activations(self, size: int) -> int:
-        """Outputs of the convolutions for one image, which the backward pass needs."""
+        """Count one image's convolution outputs, which the backward pass needs."""
         stages = sum((6 * blocks + 4) / 2**stage for stage, blocks in enumerate(self.blocks))
         return round(size**2 * (16 + 4 * stages))
 
@@ -51,7 +51,7 @@ class Schedule(Section):
     divisor: Annotated[float, Field(ge=1)]
 
     def factor(self, step: int, steps_per_epoch: int) -> float:
-        """Of the full rate. `step` counts from 1, and upstream's rise is one step ahead of it."""
+        """Return the share of the full rate. `step` counts from 1; upstream rises a step ahead."""
         rise = min(1, (step + 1) / max(1, self.warmup_epochs * steps_per_epoch))
         return rise * self.divisor ** -((step - 1) // steps_per_epoch // self.divide_every)
 
@@ -75,7 +75,7 @@ class ResNetSpec(RecipeSpec):
 
     @cached_property
     def class_names(self) -> list[str]:
-        """Read from the image folder. Fake data has none."""
+        """Read the class names from the image folder. Fake data has none."""
         return find_classes(self.data.path) if self.data.path else []
 
     @property
@@ -83,7 +83,7 @@ class ResNetSpec(RecipeSpec):
         return self.model.classes or len(self.class_names) or FAKE_CLASSES
 
     def identity(self) -> dict[str, Any]:
-        """With the names, since the same weights mean something else once labels have moved."""
+        """Include the class names, since weights mean something else once labels have moved."""
         model = {"blocks": self.model.blocks, "classes": self.classes}
         return {"_target_": self.target, "model": model, "class_names": self.class_names}
 

@@ -75,7 +75,7 @@ class ScriptSpec(RecipeSpec):
             )
 
     def takes_only_the_index(self) -> bool:
-        """If not, its other arguments are whatever the script itself gives to `xmp.spawn`."""
+        """Say whether the function needs none of the script's own `xmp.spawn` arguments."""
         definitions = [
             node
             for node in self._parse().body

@@ -22,7 +22,7 @@ import numpy as np
 
 from recipes.dlrm import criteo
 
-# facebookresearch/dlrm's preprocessing. It is a recorded figure, so a plain loop is timed here too.
+# facebookresearch/dlrm's preprocessing. It is a recorded time, so a plain loop is timed here too.
 REFERENCE_ROWS_PER_S = 5_900
 DISTINCT_ROWS = 20_000
 
@@ -59,7 +59,7 @@ def parse_file(path: Path) -> tuple[float, float]:
     started = time.perf_counter()
     cache_files = criteo.parse([path], say=lambda text: None)
     seconds = time.perf_counter() - started
-    # Not ru_maxrss, which starts from the parent's figure.
+    # Not ru_maxrss, which starts from the parent's peak.
     peak_kib = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     return len(criteo.ParsedClicks(cache_files)) / seconds, int(peak_kib) * 1024 / 1e6
 

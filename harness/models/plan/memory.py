@@ -18,7 +18,6 @@ _VISITING_LAYERS = 2
 # Host memory of the compiler, and of the programs for one batch shape.
 _COMPILER_BYTES = 150_000_000
 _BUCKET_BYTES = 10_000_000
-Change = dict[str, Any]
 
 _SHORTEST_CONTEXT = 256
 
@@ -48,7 +47,7 @@ class Settings:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """In bytes."""
+    """Every size in a memory plan is in bytes."""
 
     devices: int
     # On each device. Headroom is for the temporaries of the largest step.
@@ -71,7 +70,7 @@ class Plan:
         return self.host_weights + self.programs + max(0, self.loading - lent)
 
     def host(self, *, on_cpu: bool) -> int:
-        """All of the worker process. CPU devices live in it."""
+        """Return the whole worker process's memory, which includes CPU devices."""
         own = PROCESS_BYTES + self.beside_devices(on_cpu=on_cpu)
         return own + (self.devices * self.device if on_cpu else 0)
 
@@ -96,7 +95,7 @@ def plan_memory(model: Architecture, settings: Settings) -> Plan:
 
 
 def _blocks(model: Architecture, shapes: dict[str, Shape], shards: int) -> dict[str, Shape]:
-    """What one device holds of each tensor."""
+    """Return the shape that one device holds of each tensor."""
     axes = shard_axes(model.outer_shapes() | model.layer_shapes())
     blocks = {}
     for name, shape in shapes.items():
@@ -137,8 +136,8 @@ def _step_bytes(model: Architecture, settings: Settings) -> int:
 
 def smallest_change(
     model: Architecture, settings: Settings, fits: Callable[[Plan], bool]
-) -> Change | None:
-    """Empty if it fits as it is, and None if nothing helps.
+) -> dict[str, Any] | None:
+    """Return the keys to change: none if the model fits, and None if nothing helps.
 
     A key is changed only if those before it cannot make it fit, and then as little as possible.
     The order is by what is given up: nothing, some precision, throughput, more precision, most of
@@ -160,10 +159,6 @@ def smallest_change(
         if fits(plan_memory(model, replace(settings, **change))):
             return dict(reversed(change.items()))
     return None
-
-
-def as_arguments(change: Change) -> str:
-    return " ".join(f"recipe.{key}={value}" for key, value in change.items())
 
 
 def _halves(size: int, least: int) -> Iterator[int]:

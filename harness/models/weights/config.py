@@ -201,7 +201,7 @@ def _special_ids(keys: _GptjKeys | _NeoxKeys) -> dict[str, Any]:
 
 
 def gptj_config(model: Architecture) -> dict[str, Any]:
-    """The config.json with which transformers builds a GPT-J or a CodeGen as a GPT-J."""
+    """Return the config.json with which transformers builds a GPT-J or a CodeGen as a GPT-J."""
     return {
         "model_type": "gptj",
         "architectures": ["GPTJForCausalLM"],

@@ -26,7 +26,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def entry_file(model: object, exists: Callable[[str], bool]) -> str:
-    """The single weight file of a model, or the index of its shards."""
+    """Return the single weight file of a model, or the index of its shards."""
     for name in filter(exists, ENTRY_FILES):
         return name
     raise InputError(f"{model} has no weights: none of {', '.join(ENTRY_FILES)} is there.")
@@ -37,7 +37,7 @@ def is_index(name: str) -> bool:
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """The file of each tensor."""
+    """Return the file of each tensor."""
     files = read_json(path).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise InputError(f"{path} has no weight_map from tensor names to file names.")
@@ -59,7 +59,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def read_headers(folder: Path) -> dict[str, StoredTensor]:
-    """Every tensor of the checkpoint, by the name that it has there. No weight is read."""
+    """Return every tensor of the checkpoint, by the name that it has there. No weight is read."""
     tensors: dict[str, StoredTensor] = {}
     for path in weight_files(folder):
         try:

@@ -51,7 +51,7 @@ def stored_name(family: Family, name: str) -> str:
 
 
 def module_of(name: str) -> str:
-    """`query` for `layers.3.query.weight`."""
+    """Return a tensor's module, such as `query` for `layers.3.query.weight`."""
     return name.split(".")[-2] if "." in name else name
 
 
@@ -67,7 +67,7 @@ def stored_shape(model: Architecture, name: str, shape: Shape) -> Shape:
 
 
 def match_names(model: Architecture, present: Collection[str], where: object) -> dict[str, str]:
-    """The stored name of each canonical tensor. Refuses a checkpoint with too few or too many."""
+    """Return each canonical tensor's stored name, and refuse too few tensors or too many."""
     names = {name: stored_name(model.family, name) for name in model.shapes()}
     heads = [names["head.weight"], "lm_head.weight"]
     if model.tied_head:
@@ -75,17 +75,17 @@ def match_names(model: Architecture, present: Collection[str], where: object) ->
     names["head.weight"] = next((head for head in heads if head in present), heads[0])
     described = f"the {FAMILY_NAMES[model.family]} of its config.json"
     if missing := sorted({name for name in names.values() if name not in present}):
-        raise InputError(f"{where} lacks {_some(missing)} that {described} needs: {_few(missing)}.")
+        raise InputError(f"{where} lacks {_tensors(missing, f'{described} needs')}.")
     # Serving without them would give other results than the model that was trained.
     unused = set(present) - set(names.values())
     layers = _WORDS[model.family]["layers"]
     if extra := sorted(n for n in unused if n.startswith(layers) and not n.endswith(_BUFFERS)):
-        raise InputError(f"{where} has {_some(extra)} that {described} does not: {_few(extra)}.")
+        raise InputError(f"{where} has {_tensors(extra, f'{described} does not')}.")
     return names
 
 
 def locate(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
-    """Where each canonical tensor is, checked for shape, type and the length of its file."""
+    """Return where each canonical tensor is, checked for shape, type and the length of its file."""
     headers, shapes = read_headers(folder), model.shapes()
     located = {}
     for name, source in match_names(model, headers, folder).items():
@@ -103,9 +103,6 @@ def locate(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
     return located
 
 
-def _some(names: list[str]) -> str:
-    return plural(len(names), "tensor")
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (" and more" if len(names) > 3 else "")
+def _tensors(names: list[str], clause: str) -> str:
+    more = " and more" if len(names) > 3 else ""
+    return f"{plural(len(names), 'tensor')} that {clause}: {', '.join(names[:3])}{more}"

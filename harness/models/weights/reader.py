@@ -34,7 +34,7 @@ class Weights:
         start: int = 0,
         stop: int | None = None,
     ) -> torch.Tensor:
-        """A new contiguous CPU tensor: `name`, or `start:stop` of it along `axis`.
+        """Return a new contiguous CPU tensor: `name`, or `start:stop` of it along `axis`.
 
         As in a Python slice, a range that passes the end is cut there: pad a vocabulary after.
         """
@@ -44,7 +44,7 @@ class Weights:
     def view(
         self, name: str, *, axis: int = 0, start: int = 0, stop: int | None = None
     ) -> torch.Tensor:
-        """As `read`, but in the stored type and memory order, and without a copy where possible."""
+        """Map a tensor or a slice of it as it is stored, without a copy where possible."""
         shape, module = self.shapes[name], module_of(name)
         part = [slice(None)] * len(shape)
         part[axis] = slice(start, stop)
@@ -53,14 +53,10 @@ class Weights:
             rows = self._rows(module)[tuple(part[-2:])]
             return stored[:, part[0]][rows].permute(2, 0, 1) if len(shape) == 3 else stored[rows]
         canonical = stored if module == "embedding" else stored.t()
-        return (
-            canonical.unflatten(0, shape[:2])[tuple(part)]
-            if len(shape) == 3
-            else canonical[tuple(part)]
-        )
+        return (canonical.unflatten(0, shape[:2]) if len(shape) == 3 else canonical)[tuple(part)]
 
     def _rows(self, projection: str) -> torch.Tensor:
-        """For each [head, entry] of the query, key or value, its row in the stored matrix."""
+        """Return the stored matrix's row for each [head, entry] of the query, key or value."""
         model = self.architecture
         if model.family == "gptj":
             return torch.arange(model.width).view(model.heads, -1)
@@ -71,7 +67,7 @@ class Weights:
         rows = fused.view(model.heads, 3, -1)[:, PROJECTIONS.index(projection)]
         if projection == "value":
             return rows
-        # NeoX turns entry i with entry i + half. The same order in queries and keys keeps q.k.
+        # NeoX rotates entry i with entry i + half. The same order in queries and keys keeps q.k.
         pairs = torch.arange(model.rotary_size).view(2, -1).t().flatten()
         return torch.cat([rows[:, pairs], rows[:, model.rotary_size :]], dim=1)
 

@@ -29,7 +29,7 @@ class Source:
     repository: str | None = None
 
     def to_download(self) -> dict[str, int]:
-        """The files that are not here yet, with their sizes. Only an index is fetched for this."""
+        """Return the sizes of the files that are not here yet, fetching only an index."""
         if self.repository is None:
             return {}
         size = partial(_size, self.repository, self.folder.name)
@@ -57,7 +57,7 @@ class Source:
         return self.folder
 
     def _fetch(self, name: str) -> Path:
-        """At the commit of config.json, so that all files are of one version."""
+        """Download a file at the commit of config.json, so that all are of one version."""
         return Path(hub.hf_hub_download(str(self.repository), name, revision=self.folder.name))
 
 
@@ -88,7 +88,7 @@ def _metadata(repository: str, revision: str | None, name: str) -> hub.HfFileMet
 
 @cache
 def _size(repository: str, commit: str, name: str) -> int | None:
-    """None if there is no such file."""
+    """Return the size of a file on the hub, or None if there is no such file."""
     try:
         return _metadata(repository, commit, name).size or 0
     except OSError as error:

@@ -21,6 +21,6 @@ class StoredTensor:
 
     @property
     def span(self) -> int:
-        """Bytes from its first element to the end of its last."""
+        """Count the bytes from the tensor's first element to the end of its last."""
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         return (last + 1) * FLOAT_BYTES[self.dtype]

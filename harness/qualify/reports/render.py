@@ -18,12 +18,12 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|~&$!]|(?<![^\W_])_|_(?![^\W_])")
 # A forge would turn these into mentions and links.
 _REFERENCE = re.compile(r"[@#]|:(?=//)|(?<=www)\.")
 _LONGEST_CELL = 300
-# The others are errors: the check could not be made.
+# JUnit calls the other verdicts errors: the check could not be made.
 _FAILURES = ("wrong result", "regression")
 
 
 def remove_reports(folder: Path) -> None:
-    """So that those of an earlier command cannot pass for this one's."""
+    """Remove earlier reports, so that they cannot pass for this command's."""
     for name in REPORTS:
         (folder / name).unlink(missing_ok=True)
 
@@ -95,13 +95,9 @@ def junit(report: Report) -> str:
 def _tag(row: Row) -> str:
     if row.verdict in PASSES:
         return "system-out"
-    return (
-        "skipped"
-        if row.verdict in UNDECIDED
-        else "failure"
-        if row.verdict in _FAILURES
-        else "error"
-    )
+    if row.verdict in UNDECIDED:
+        return "skipped"
+    return "failure" if row.verdict in _FAILURES else "error"
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Report(BaseModel):
 
     @property
     def notable(self) -> list[Row]:
-        """Without the counts that equal the baseline's, which are many and say little."""
+        """List the rows but for counts that equal the baseline's, which say little."""
         quiet = (*COUNTS, "cpu_fallbacks")
         return [row for row in self.rows if row.verdict != "passed" or row.check not in quiet]
 
@@ -74,7 +74,7 @@ class Report(BaseModel):
 
 
 def command_line() -> str:
-    """Without `output`, so that repeating it replaces nothing."""
+    """Return this command without `output`, so that repeating it replaces nothing."""
     words = [word for word in sys.argv[1:] if not word.startswith("output=")]
     return f"python -m harness {shlex.join(words)}"
 

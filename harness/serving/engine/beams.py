@@ -54,7 +54,7 @@ class BeamSearch(Generation):
         return Update(id=order.id, beams=self._finished, finish=self._finished[0].finish)
 
     def _candidates(self, logits: list[Logits]) -> list[_Hypothesis]:
-        """The best continuations: enough to fill the beams even if every stop id is among them."""
+        """Return enough of the best continuations to fill the beams despite every stop id."""
         logprobs = [log_softmax(row) for row in logits]
         totals = np.stack(
             [

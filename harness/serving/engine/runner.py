@@ -30,6 +30,6 @@ class Runner(Protocol):
     shapes: Shapes
 
     def run(self, rows: Sequence[BatchRow]) -> list[Logits]:
-        """[wanted, vocabulary] for each row. Every row has one token, or each replica one row."""
+        """Return [wanted, vocabulary] a row. Each row has one token, or each replica one row."""
 
     def copy_page(self, replica: int, source: int, target: int) -> None: ...

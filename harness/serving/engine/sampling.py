@@ -84,7 +84,7 @@ def log_softmax(logits: Logits) -> Logits:
 
 
 def largest(values: Logits | Scores, count: int) -> list[int]:
-    """The places of the largest values, best first."""
+    """Return the places of the largest values, best first."""
     if not (count := min(count, len(values))):
         return []
     places = np.flatnonzero(values >= np.partition(values, -count)[-count])
@@ -92,7 +92,7 @@ def largest(values: Logits | Scores, count: int) -> list[int]:
 
 
 def _cutoff(scores: Scores, top_k: int, top_p: float) -> float:
-    """The lowest score that is kept. The highest is 0."""
+    """Return the lowest score that is kept. The highest is 0."""
     if 0 < top_k < len(scores):
         scores = np.partition(scores, -top_k)[-top_k:]
     if top_p >= 1:

@@ -30,7 +30,7 @@ class Generation:
         self.replica, self._slots = replica, slots
 
     def rows(self, chunk: int) -> list[BatchRow]:
-        """What to run next."""
+        """Return the rows to run next."""
         if not self.prefilling:
             return self._decoding_rows()
         tokens = self._given[self._cached : self._cached + chunk]

@@ -15,7 +15,7 @@ _SHUTTING_DOWN = "The server is shutting down."
 
 
 class Front:
-    """Used from the event loop only."""
+    """The front admits requests and tracks the open ones. Only the event loop uses it."""
 
     def __init__(self, config: ServeConfig, model: ModelInfo) -> None:
         self.config = config
@@ -32,13 +32,13 @@ class Front:
 
     @property
     def unavailable(self) -> str | None:
-        """Why `/health` says 503."""
+        """Say why `/health` answers 503, if it does."""
         if self.draining:
             return _SHUTTING_DOWN
         return self.queue.unavailable if self.dispatcher.ready else "The engine is starting."
 
     async def encode(self, texts: list[str], special: bool = False) -> list[list[int]]:
-        """On a thread, because a long text would hold up every stream."""
+        """Tokenize on a thread, because a long text would hold up every stream."""
         if not texts:
             return []
         encode = partial(self.tokenizer.encode_batch_fast, add_special_tokens=special)

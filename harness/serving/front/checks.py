@@ -14,7 +14,7 @@ from harness.preflight.facts.services import ask, parse_services
 
 
 def check_serve(config: JobConfig) -> list[Finding]:
-    """`services.port`, `services.exposure` and `services.queue`."""
+    """Run the checks `services.port`, `services.exposure` and `services.queue`."""
     serve = config.serve
     if serve is None:
         raise ConfigError("This recipe serves, so its YAML needs `- /serve` in its defaults.")

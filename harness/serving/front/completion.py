@@ -121,7 +121,7 @@ class Completion:
             raise self.error
 
     async def ranked(self) -> list[list[Choice]]:
-        """Once all have ended: the choices of each prompt, the best first if they compete."""
+        """Wait for the end, and return each prompt's choices, best first if they compete."""
         async for _ in self.deltas():
             pass
         size = len(self.choices) // len(self.request.prompts)
@@ -186,9 +186,6 @@ class Completion:
 
 
 def _variant(seed: int, number: int) -> int:
-    """Not `seed + number`, which would share samples between requests with nearby seeds."""
-    if number == 0:
-        return seed
-    return int.from_bytes(
-        hashlib.blake2b(f"{seed} {number}".encode(), digest_size=7).digest(), "big"
-    )
+    """Derive a seed by hashing, since `seed + number` would overlap with nearby seeds."""
+    digest = hashlib.blake2b(f"{seed} {number}".encode(), digest_size=7).digest()
+    return int.from_bytes(digest, "big") if number else seed

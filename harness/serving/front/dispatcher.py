@@ -25,7 +25,7 @@ class Sequence:
         self._prompt_scored = False
 
     def remainder(self, id: int) -> Submit | Reference:
-        """The order that makes an engine go on from the last token."""
+        """Return the order that makes an engine go on from the last token."""
         if isinstance(self.order, Reference):
             return self.order.model_copy(update={"id": id})
         wants_scores = self.order.prompt_logprobs and not self.generated
@@ -48,7 +48,7 @@ class Sequence:
 
 
 class Dispatcher:
-    """Used from the event loop only."""
+    """The dispatcher feeds sequences to the engine. Only the event loop uses it."""
 
     def __init__(self, slots: int) -> None:
         self.slots = slots
@@ -88,7 +88,7 @@ class Dispatcher:
         self._feed()
 
     def engine_down(self, suspicious: bool) -> None:
-        """`suspicious`: a request could have caused it, as none can a kill from outside."""
+        """Requeue the running sequences. `suspicious` says that one may be the cause."""
         self._send = None
         interrupted = list(self._running.values())
         self._running.clear()

@@ -26,7 +26,7 @@ def invalid(message: str, param: str | None = None) -> ServingError:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """What the front knows of the model. A recipe's `prepare` returns these keys."""
+    """The front knows this much of the model. A recipe's `prepare` returns these keys."""
 
     folder: str
     name: str
@@ -46,7 +46,7 @@ class ModelInfo:
 
     @property
     def start_ids(self) -> list[int]:
-        """What a text with no beginning starts from."""
+        """Return the ids that an empty prompt starts from."""
         return self.eos_ids[:1] if self.bos_id is None else [self.bos_id]
 
     @property
@@ -55,7 +55,7 @@ class ModelInfo:
         return self.slots // self.replicas
 
     def room_after(self, prompt: list[int]) -> int:
-        """At least one token, so that a prompt that fills the context is refused."""
+        """Return the context left, but at least 1, so that a full prompt is refused."""
         return max(1, self.context - len(prompt))
 
     def check_ids(self, ids: list[int], what: str) -> None:
@@ -90,7 +90,7 @@ class Request:
 
     @property
     def samples(self) -> int:
-        """Sequences for each prompt."""
+        """Count the sequences that each prompt needs."""
         return 1 if self.beams > 1 else self.best_of or self.n
 
     @property

@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
@@ -20,7 +21,7 @@ _BATCHED_ROUNDS = 4
 
 
 def start_self_check(server: Server) -> Future[list[list[int]]]:
-    """The tokens that each prompt got."""
+    """Start the self-check. Its result is the tokens that each prompt got."""
     verdict: Future[list[list[int]]] = Future()
 
     def run() -> None:
@@ -57,17 +58,14 @@ def _check(server: Server) -> list[list[int]]:
 
 
 def _ask(server: Server, count: int, length: int) -> list[int]:
-    """Through TGI's route, which is the one that tells the ids."""
+    """Generate through TGI's route, which is the one that returns token ids."""
     parameters = {"truncate": length, "max_new_tokens": count, "details": True}
     key = server.front.config.api_key
     headers = {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
-    connection = HTTPConnection(urlsplit(server.url).netloc)
-    try:
+    with closing(HTTPConnection(urlsplit(server.url).netloc)) as connection:
         body = json.dumps({"inputs": _TEXT, "parameters": parameters})
         connection.request("POST", "/generate", body, headers)
         reply = json.load(connection.getresponse())
-    finally:
-        connection.close()
     if "error" in reply:
         raise WrongResultError(f"The self-check's request failed: {reply['error']}", phase="serve")
     return [token["id"] for token in reply["details"]["tokens"]]

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -20,7 +21,7 @@ _KEEP_ALIVE_S = 75
 
 
 class Server:
-    """Answers from the start of the `with` block. At its end, open requests get an error."""
+    """The server answers inside a `with` block, at whose end open requests get an error."""
 
     def __init__(self, front: Front, listener: socket.socket) -> None:
         self.front = front
@@ -29,7 +30,8 @@ class Server:
         self._listener = listener
         self._loop = asyncio.new_event_loop()
         self._bug: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="http", daemon=True)
+        run = partial(self._guarded, lambda: self._loop.run_until_complete(self._serve()))
+        self._thread = threading.Thread(target=run, name="http", daemon=True)
         self._uvicorn = uvicorn.Server(
             uvicorn.Config(
                 create_app(front),
@@ -45,7 +47,7 @@ class Server:
 
     @property
     def url(self) -> str:
-        """Where this host reaches it."""
+        """Return the URL at which this host reaches the server."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.endpoint.host, self.endpoint.host)
         return f"http://{Endpoint(host, self.endpoint.port)}"
 
@@ -61,23 +63,16 @@ class Server:
 
     def call(self, function: Callable[..., object], *arguments: Any) -> None:
         """Have the event loop call it, in the order of these calls."""
-
-        def guarded() -> None:
-            try:
-                function(*arguments)
-            except Exception as error:
-                self._bug = self._bug or error
-
-        self._loop.call_soon_threadsafe(guarded)
+        self._loop.call_soon_threadsafe(self._guarded, function, *arguments)
 
     def check(self) -> None:
         """Raise a bug of the HTTP thread here, since it would otherwise leave requests hanging."""
         if self._bug:
             raise self._bug
 
-    def _run(self) -> None:
+    def _guarded(self, function: Callable[..., object], *arguments: Any) -> None:
         try:
-            self._loop.run_until_complete(self._serve())
+            function(*arguments)
         except BaseException as error:
             self._bug = self._bug or error
 

@@ -21,7 +21,7 @@ def load_tokenizer(folder: str) -> Tokenizer:
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """By itself, so a part of a character reads U+FFFD."""
+    """Decode one token alone, so a part of a character reads U+FFFD."""
     return tokenizer.decode([token], skip_special_tokens=False)
 
 
@@ -36,14 +36,14 @@ class Decoder:
         self._given = 0
 
     def add(self, token: int) -> str:
-        """Empty while a character is incomplete."""
+        """Return a token's new text, which is empty while a character is incomplete."""
         self._ids.append(token)
         piece = self._stream.step(self._tokenizer, token) or ""
         self._given += len(piece)
         return piece
 
     def flush(self) -> str:
-        """The bytes of a character that was never completed, as U+FFFD."""
+        """Return the bytes of a character that was never completed, as U+FFFD."""
         return self._tokenizer.decode(self._ids, self._skip_special)[self._given :]
 
 

@@ -5,6 +5,6 @@ Importing this package does not import pyarrow, because the preflight uses it an
 
 from recipes.dlrm.criteo.cache import ParsedClicks, cache_bytes_needed, cache_root, parse
 from recipes.dlrm.criteo.files import find_files
-from recipes.dlrm.criteo.layout import ROW
+from recipes.dlrm.criteo.source import ROW
 
 __all__ = ["ROW", "ParsedClicks", "cache_bytes_needed", "cache_root", "find_files", "parse"]

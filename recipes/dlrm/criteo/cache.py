@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 from harness.errors import InputError
 from harness.paths import cache_folder
 from harness.units import format_bytes, plural
-from recipes.dlrm.criteo.layout import ROW
-from recipes.dlrm.criteo.source import is_gzip, is_parquet, reading
+from recipes.dlrm.criteo.source import ROW, is_gzip, is_parquet, reading
 
 # Raise it when ROW changes, or when the same file would parse to other values.
 FORMAT_VERSION = 1
@@ -33,7 +32,7 @@ def cache_root() -> Path:
 
 
 def cache_bytes_needed(files: Sequence[Path]) -> int:
-    """An estimate of the disk space that `parse` will still take."""
+    """Return an estimate of the disk space that `parse` will still take."""
     waiting = [path for path in files if not _is_whole(_entry_for(path))]
     return sum(map(_estimate_rows, waiting)) * ROW.itemsize
 
@@ -107,7 +106,7 @@ def _lost(entry: Path) -> InputError:
 
 
 def _entry_for(path: Path) -> Path:
-    """Named WHICH.STATE.rows, so that earlier states of the same file can be found."""
+    """Name a cache file WHICH.STATE.rows, so that its earlier states can be found."""
     with reading(path):
         status = path.stat()
     which = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]

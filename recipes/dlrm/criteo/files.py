@@ -6,8 +6,7 @@ import re
 from pathlib import Path
 
 from harness.errors import InputError
-from recipes.dlrm.criteo.layout import NoLabels
-from recipes.dlrm.criteo.source import is_parquet, reading, text_layout
+from recipes.dlrm.criteo.source import NoLabels, is_parquet, reading, text_layout
 
 # What lies beside data. Any other file is read, so that no rows are left out without a word.
 _NOT_DATA = re.compile(
@@ -19,7 +18,7 @@ _NOT_DATA = re.compile(
 
 
 def find_files(paths: list[str]) -> list[Path]:
-    """The data files that each file, glob or folder stands for, in order, and each only once."""
+    """List the data files that each file, glob or folder stands for, in order and once each."""
     if not paths:
         raise InputError("recipe.data.path is an empty list. Name a file, a folder or a glob.")
     files: dict[Path, Path] = {}

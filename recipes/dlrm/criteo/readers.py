@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from harness.errors import InputError
 from harness.units import plural
 from recipes.dlrm.criteo import source
-from recipes.dlrm.criteo.layout import EXPECTED, FIELDS, MISSING, ROW, columns_by_name
+from recipes.dlrm.criteo.source import EXPECTED, FIELDS, MISSING, ROW, columns_by_name
 from recipes.dlrm.criteo.values import BadValue, to_rows
 
 CHUNK_CHARACTERS = 2 << 20

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recipes.dlrm.criteo.layout import DENSE, FIELDS, MISSING, ROW
+from recipes.dlrm.criteo.source import DENSE, FIELDS, MISSING, ROW
 
 HASH_DIGITS = 8
 _NOT_A_LABEL = "is not a label. It must be 0 or 1"
@@ -56,7 +56,7 @@ Checked = tuple[NDArray[Any], NDArray[np.bool_]]
 
 
 def _plain(column: pa.Array) -> pa.Array:
-    """As float64, which holds any 32-bit integer, or else as strings."""
+    """Cast a column to float64, which holds any 32-bit integer, or else to strings."""
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
@@ -71,7 +71,7 @@ def _tidy(text: pa.Array) -> pa.Array:
 
 
 def _floats(column: pa.Array) -> NDArray[np.float64]:
-    """NaN where a value is missing, and infinity where it is not a number."""
+    """Parse floats, with NaN for a missing value and infinity for one that is no number."""
     try:
         numbers = column.cast(pa.float64())
     except pa.ArrowInvalid:
@@ -111,7 +111,7 @@ def _hashes(column: pa.Array) -> Checked:
 
 
 def _decode_hex(text: pa.Array) -> NDArray[np.uint32]:
-    """Strings of exactly 8 digits or none. Arrow keeps them end to end, so one call does all."""
+    """Decode strings of 8 digits or none. Arrow keeps them end to end, so one call does all."""
     _, offset_buffer, characters = text.buffers()
     offsets = np.frombuffer(offset_buffer, np.int32, len(text) + 1, text.offset * 4)
     lengths = np.diff(offsets)

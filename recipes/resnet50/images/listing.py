@@ -3,7 +3,7 @@
 import hashlib
 import os
 from array import array
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,12 +59,12 @@ class ImageIndex:
 class _Layout:
     train: Path
     classes: list[str]
-    held_out: Path | None
-    held_out_classes: list[str]
+    held_out: Path | None = None
+    held_out_classes: Collection[str] = ()
 
 
 def find_classes(path: str) -> list[str]:
-    """Checks the layout too, looking no further than the first image of each class."""
+    """Check the layout and return the classes, looking at few images of each."""
     with _reading(path):
         layout = _layout(path)
         if layout.held_out is None and not any(
@@ -92,7 +92,7 @@ def list_images(path: str) -> ImageIndex:
 
 
 def _split(names: list[str]) -> tuple[list[str], list[str]]:
-    """By a hash of the name: the same on any host and seed, and little moved by a new file."""
+    """Hold out by a hash of the name, which no host or seed changes, and a new file little."""
     count = max(round(len(names) * HELD_OUT_SHARE), 1) if len(names) > 1 else 0
     ranked = sorted(names, key=lambda name: hashlib.sha256(os.fsencode(name)).digest())
     return sorted(ranked[count:]), sorted(ranked[:count])
@@ -130,7 +130,7 @@ def _layout(path: str) -> _Layout:
             f"folder, set recipe.data.path to it. {_LAYOUT}"
         )
     if train == root:
-        return _Layout(train, classes, None, [])
+        return _Layout(train, classes)
 
     for name in (name for name in VALIDATION_NAMES + TEST_NAMES if name in folders):
         found = _classes_in(folders[name])
@@ -147,7 +147,7 @@ def _layout(path: str) -> _Layout:
                 f"{', '.join(map(repr, unknown[:5]))}. Name the class folders alike in both."
             )
         return _Layout(train, classes, folders[name], found)
-    return _Layout(train, classes, None, [])
+    return _Layout(train, classes)
 
 
 def _root(path: str) -> Path:
@@ -179,7 +179,7 @@ def _classes_in(folder: Path) -> list[str]:
 
 
 def _images_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Relative names at any depth, in no order. Follows links, but not round in a circle."""
+    """Yield relative names at any depth, in no order, following links but not cycles."""
     real = folder.resolve()
     if any(each.is_relative_to(real) for each in above):
         return

@@ -47,7 +47,7 @@ class ImageBatches:
         self.batches_per_epoch = -(-len(self._images) // global_batch)
 
     def iterate(self, start_step: int = 0) -> Generator[Batch, None, None]:
-        """Endless for training, else one pass in order. Closing it stops its threads."""
+        """Yield batches, endlessly for training and else once. Closing it stops its threads."""
         pool = ThreadPoolExecutor(self._workers, thread_name_prefix="images")
         try:
             started = self._start_batches(pool, start_step)

@@ -20,7 +20,7 @@ CROP_ATTEMPTS = 10
 
 
 def open_rgb(path: Path) -> Image.Image:
-    """As a viewer shows it: upright, 8 bits a channel, and on white where it is transparent."""
+    """Decode an image as a viewer shows it: upright, 8 bits a channel, and on white."""
     try:
         with Image.open(path, formats=FORMATS) as image:
             image.load()
@@ -49,7 +49,7 @@ def plain_resize(image: Image.Image, size: int) -> Image.Image:
 
 
 def centre_crop(image: Image.Image, size: int) -> Image.Image:
-    """The middle of the image once its short side is size * 256 / 224."""
+    """Return the middle of the image once its short side is size * 256 / 224."""
     short = size * 256 // 224
     spans = []
     for side in image.size:
@@ -67,7 +67,7 @@ def random_crop_and_flip(image: Image.Image, size: int, random: np.random.Genera
 
 
 def random_box(width: int, height: int, random: np.random.Generator) -> tuple[int, int, int, int]:
-    """Left, top, right and bottom, distributed as in torchvision's RandomResizedCrop."""
+    """Draw left, top, right and bottom as torchvision's RandomResizedCrop does."""
     narrowest, widest = CROP_RATIO
     for _ in range(CROP_ATTEMPTS):
         area = width * height * random.uniform(*CROP_AREA)

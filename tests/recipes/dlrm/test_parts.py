@@ -12,7 +12,7 @@ from harness.placement import Placement
 from recipes.dlrm.criteo import ROW
 from recipes.dlrm.data import Features
 from recipes.dlrm.model import initial_weights
-from recipes.dlrm.scores import ClickScores
+from recipes.dlrm.recipe import ClickScores
 from tests.jobs import TINY_DLRM, config_of
 from tests.recipes.dlrm.plain_dlrm import batches_of
 

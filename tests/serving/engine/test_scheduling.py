@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.models.shapes import PAGE, Shape, Shapes
+from harness.models.shapes import PAGE, Bucket, Shapes
 from harness.serving.engine.engine import Engine
 from tests.engines import answer, drain, ids, order
 
@@ -130,6 +130,6 @@ def test_a_resumed_sequence_goes_on_as_if_it_had_never_stopped():
 
 def test_a_lone_short_request_gets_the_smallest_of_a_few_shapes():
     shapes = Shapes(slots=16, context=2048, chunk=128)
-    assert shapes.fitting(rows=1, tokens=1, positions=20) == Shape(1, 1, 128 // PAGE)
-    assert shapes.fitting(rows=16, tokens=1, positions=2048) == Shape(16, 1, 2048 // PAGE)
+    assert shapes.fitting(rows=1, tokens=1, positions=20) == Bucket(1, 1, 128 // PAGE)
+    assert shapes.fitting(rows=16, tokens=1, positions=2048) == Bucket(16, 1, 2048 // PAGE)
     assert len(shapes.buckets) == 20

@@ -2,14 +2,11 @@
 
 import json
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from harness.serving.front.admission import Front
 from harness.serving.front.request import ServingError
 
 Json = dict[str, Any]
@@ -24,14 +21,6 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
 
 MOST_CHOICES = 128
 MOST_CANDIDATES = 20
-
-
-@dataclass(frozen=True)
-class HttpProtocol:
-    name: str
-    routes: Callable[[Front], APIRouter]
-    # The status and the body that this protocol has for an error.
-    error: Callable[[ServingError], tuple[int, Json]]
 
 
 class Body(BaseModel):

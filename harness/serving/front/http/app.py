@@ -1,4 +1,4 @@
-"""The application: every protocol's routes, the page and the metrics, behind the gate."""
+"""The application: every protocol's routes, the page and the metrics, behind the middleware."""
 
 from importlib.resources import files
 from typing import NoReturn
@@ -13,8 +13,7 @@ from starlette.exceptions import HTTPException
 from harness import __version__
 from harness.serving.front.admission import Front
 from harness.serving.front.http import fauxpilot, jaxseq, openai, tgi
-from harness.serving.front.http.adapter import HttpProtocol
-from harness.serving.front.http.middleware import GuardMiddleware
+from harness.serving.front.http.middleware import GuardMiddleware, HttpProtocol
 from harness.serving.front.request import ServingError, invalid
 
 _OWN_ORIGIN_ONLY = (
@@ -22,13 +21,19 @@ _OWN_ORIGIN_ONLY = (
     "connect-src 'self'; img-src data:"
 )
 _MOST_SHOWN = 60
+_PROTOCOLS = (
+    HttpProtocol("openai", openai.routes, openai.error),
+    HttpProtocol("tgi", tgi.routes, tgi.error),
+    HttpProtocol("fauxpilot", fauxpilot.routes, openai.error),
+    HttpProtocol("jaxseq", jaxseq.routes, jaxseq.error),
+)
 
 
 def create_app(front: Front) -> FastAPI:
     app = FastAPI(title="xla-harness", version=__version__, redoc_url=None)
-    own = HttpProtocol("server", _routes, openai.PROTOCOL.error)
+    own = HttpProtocol("server", _routes, openai.error)
     owners: dict[str, HttpProtocol] = {}
-    for protocol in (own, openai.PROTOCOL, tgi.PROTOCOL, fauxpilot.PROTOCOL, jaxseq.PROTOCOL):
+    for protocol in (own, *_PROTOCOLS):
         router = protocol.routes(front)
         owners |= {route.path: protocol for route in router.routes if isinstance(route, APIRoute)}
         app.include_router(router, tags=[protocol.name])

@@ -9,7 +9,6 @@ from harness.serving.front.http import openai
 from harness.serving.front.http.adapter import (
     MOST_CHOICES,
     Body,
-    HttpProtocol,
     Json,
     Natural,
     Share,
@@ -59,6 +58,3 @@ def routes(front: Front) -> APIRouter:
         return {"token": bearer, "expires_at": 2600000000, "refresh_in": 900}
 
     return router
-
-
-PROTOCOL = HttpProtocol("fauxpilot", routes, openai.error)

@@ -15,7 +15,6 @@ from harness.serving.front.http.adapter import (
     MOST_CHOICES,
     AboveZero,
     Body,
-    HttpProtocol,
     Json,
     Natural,
     Positive,
@@ -110,12 +109,8 @@ def routes(front: Front) -> APIRouter:
         joined = [before + after for before, after in zip(inputs, outputs, strict=True)]
         request = Request(prompts=joined, max_new_tokens=0, prompt_logprobs=True)
         scored = await (await front.start(request)).best()
-        return _success(
-            [
-                sum((token.logprob or 0.0 for token in choice.prompt_tokens[len(before) :]), 0.0)
-                for before, choice in zip(inputs, scored, strict=True)
-            ]
-        )
+        tails = (c.prompt_tokens[len(before) :] for before, c in zip(inputs, scored, strict=True))
+        return _success([sum((token.logprob or 0.0 for token in tail), 0.0) for tail in tails])
 
     return router
 
@@ -155,13 +150,10 @@ async def _request(front: Front, body: JaxSeqGenerateBody) -> Request:
 async def _events(
     completion: Completion, prompts: list[str], request_id: int
 ) -> AsyncIterator[str]:
-    """Each has the whole text so far, so one is sent only when there is more of it."""
+    """Send an event only when the text has grown, since each has the whole text so far."""
     sent = None
     async for _ in completion.deltas():
         texts = [prompts[choice.prompt_index] + choice.text for choice in completion.choices]
         if texts != sent:
             sent = texts
             yield event(_success({"strs": texts, "request_id": request_id}), "message")
-
-
-PROTOCOL = HttpProtocol("jaxseq", routes, error)

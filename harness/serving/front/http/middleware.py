@@ -3,15 +3,16 @@
 import asyncio
 import codecs
 import secrets
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from fastapi import APIRouter
 from fastapi.responses import JSONResponse
 from pydantic_core import from_json
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from harness.serving.front.admission import Front
-from harness.serving.front.http.adapter import HttpProtocol
 from harness.serving.front.request import ServingError, invalid
 
 # Probes and browsers send no key, and these tell nothing about the model.
@@ -26,6 +27,13 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
 }
+
+
+class HttpProtocol(NamedTuple):
+    name: str
+    routes: Callable[[Front], APIRouter]
+    # The status and the body that this protocol has for an error.
+    error: Callable[[ServingError], tuple[int, dict[str, Any]]]
 
 
 class GuardMiddleware:
@@ -70,7 +78,7 @@ class GuardMiddleware:
             raise ServingError(401, "This server needs its key: `Authorization: Bearer KEY`.")
 
     async def _read(self, scope: Scope, receive: Receive) -> bytes | None:
-        """None if the client has left."""
+        """Return the body, or None if the client has left."""
         limit, body = self._config.max_body_bytes, bytearray()
         size = int(Headers(scope=scope).get("content-length", 0))
         while size <= limit:
@@ -87,7 +95,7 @@ class GuardMiddleware:
         )
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """In a task that ends when the client leaves, which frees its slots."""
+        """Answer in a task that ends when the client leaves, which frees its slots."""
         unread: asyncio.Queue[Message] = asyncio.Queue()
         unread.put_nowait({"type": "http.request", "body": body})
         answering = asyncio.ensure_future(self._app(scope, unread.get, send))
@@ -102,7 +110,7 @@ class GuardMiddleware:
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    """Stricter than FastAPI's own parser, which lets NaN and half a surrogate pair through."""
+    """Parse JSON, refusing the NaN and lone surrogates that FastAPI's parser accepts."""
     try:
         parsed = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:

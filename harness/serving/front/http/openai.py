@@ -16,7 +16,6 @@ from harness.serving.front.http.adapter import (
     MOST_CHOICES,
     AboveZero,
     Body,
-    HttpProtocol,
     Json,
     Natural,
     Penalty,
@@ -261,6 +260,3 @@ class _Reply:
     def _usage(self) -> Json:
         prompt, new = self._completion.prompt_tokens, self._completion.new_tokens
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-
-
-PROTOCOL = HttpProtocol("openai", routes, error)

@@ -14,7 +14,6 @@ from harness.serving.front.http.adapter import (
     MOST_CANDIDATES,
     AboveZero,
     Body,
-    HttpProtocol,
     Json,
     Penalty,
     Positive,
@@ -225,7 +224,7 @@ class _Reply:
         return details
 
     def _token(self, delta: Delta) -> Json:
-        """The texts of those that are not special add up to the reply."""
+        """Describe a token. The texts of those that are not special add up to the reply."""
         assert delta.token, "this protocol always asks for a token"
         token = self._describe(delta.token.id, delta.token.logprob)
         if delta.text or not token["special"]:
@@ -238,6 +237,3 @@ class _Reply:
     def _describe(self, token: int, logprob: float | None) -> Json:
         text = token_text(self._tokenizer, token)
         return {"id": token, "text": text, "logprob": logprob, "special": token in self._special}
-
-
-PROTOCOL = HttpProtocol("tgi", routes, error)

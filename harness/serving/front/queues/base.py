@@ -13,12 +13,12 @@ class Queue(Protocol):
     unavailable: str | None
 
     async def put(self, sequences: list[Sequence]) -> None:
-        """All of them, or none and a `ServingError`."""
+        """Queue all the sequences, or queue none and raise `ServingError`."""
 
     def cancel(self, sequence: Sequence) -> None: ...
 
     async def run(self) -> None:
-        """Whatever the queue does in the background, until it is cancelled."""
+        """Do the queue's background work until cancelled."""
 
 
 def full(waiting: int, most: int) -> ServingError:

@@ -118,7 +118,7 @@ class SharedQueue:
         return ticket
 
     async def _place(self, tickets: list[int], most: int = 0) -> int | None:
-        """How many are waiting, if there was no room."""
+        """Put the tickets in Redis. If there is no room, return how many are waiting."""
         tickets = [ticket for ticket in tickets if ticket in self._open]
         entries = await self._streams.put([self._open[t].remainder(t) for t in tickets], most)
         if isinstance(entries, int):
@@ -136,7 +136,7 @@ class SharedQueue:
         return self._open.pop(ticket, None)
 
     def _start_over(self, ticket: int) -> None:
-        """From the last token and under a new ticket, so that stragglers are skipped."""
+        """Resume from the last token under a new ticket, so that late results are skipped."""
         if sequence := self._close(ticket):
             self._unplaced.add(self._register(sequence))
 
@@ -180,7 +180,7 @@ class SharedQueue:
             sequence.record(result.update)
 
     async def _remove_unwanted(self) -> None:
-        await self._streams.remove([await self._unwanted.get()])
+        await self._streams.remove(await self._unwanted.get())
 
 
 class Consumer:
@@ -195,7 +195,7 @@ class Consumer:
         dispatcher.on_change = self._has_room.set
 
     async def take(self) -> None:
-        """Only as much as there are free slots, so that the rest goes to whoever is free first."""
+        """Take only as much work as there are free slots, and leave the rest to others."""
         while not self._dispatcher.ready or len(self._dispatcher) >= self._dispatcher.slots:
             self._has_room.clear()
             await self._has_room.wait()
