@@ -54,9 +54,9 @@ def test_a_step_that_reads_a_value_is_traced_anew_on_every_rank(stand_in, shape,
 
 
 def test_all_ranks_go_lazy_if_one_cannot_replay(stand_in, capsys):
-    error = stand_in.become("v4-8").run(*faulty("pending", rank=2), "watchdog.compile_s=30").error
+    metrics = stand_in.become("v4-8").run(*faulty("pending", rank=2)).metrics
     assert "an argument is still a pending computation" in capsys.readouterr().err
-    assert "Rank 2 traced another program" in error.message
+    assert (metrics["losses"], metrics["execution"]) == (list(range(1, 13)), "lazy")
 
 
 @pytest.mark.parametrize("keys", [[], LAZY])
