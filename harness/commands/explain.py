@@ -8,19 +8,21 @@ from harness.config.schema import CommandConfig, Text
 from harness.console import say
 from harness.errors import ConfigError, InputError
 from harness.explain.diagnosis import READ_ERRORS, Diagnosis
-from harness.explain.folder import find_logs
-from harness.explain.reader import open_log
+from harness.explain.reader import find_logs, open_log
 from harness.explain.report import report
 from harness.result import Result
 
 _STDIN = 0
 
 
-class Config(CommandConfig):
+class ExplainConfig(CommandConfig):
     log: Text | None
 
 
-def execute(config: Config, result: Result) -> None:
+Config = ExplainConfig
+
+
+def execute(config: ExplainConfig, result: Result) -> None:
     diagnosis = Diagnosis()
     if config.log is None or config.log == "-":
         _read_standard_input(diagnosis)
@@ -66,4 +68,4 @@ def _read_path(diagnosis: Diagnosis, path: Path) -> None:
     if len(problems) == len(logs):
         raise InputError(f"{problems[0]} Give log= a readable text file, or a folder of logs.")
     if problems:
-        say(f"Passed over {len(problems)} of {len(logs)} files. {problems[0]}", "yellow")
+        say(f"Skipped {len(problems)} of {len(logs)} files. {problems[0]}", "yellow")

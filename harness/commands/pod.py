@@ -1,6 +1,6 @@
 """`pod`: one command on every host of a slice."""
 
-from harness.pod.command import plan_job
+from harness.pod.command import plan_command
 from harness.pod.config import PodConfig
 from harness.pod.dry_run import print_commands
 from harness.pod.fan_out import FanOut
@@ -12,10 +12,10 @@ Config = PodConfig
 
 
 def execute(config: PodConfig, result: Result) -> None:
-    job = plan_job(config)
+    command = plan_command(config)
     if config.jobset:
-        write_jobset(config, job)
+        write_jobset(config, command)
     elif config.dry_run:
-        print_commands(config, job)
+        print_commands(config, command)
     else:
-        FanOut(config, job, find_hosts(config), result).run()
+        FanOut(config, command, find_hosts(config), result).run()

@@ -13,7 +13,7 @@ from harness.explain.phrases import Phrase
 _HERE = Path(__file__).parent
 
 
-class Rank(IntEnum):
+class Tier(IntEnum):
     CAUSE = 0
     # A real failure with many possible causes, such as a segmentation fault.
     SYMPTOM = 1
@@ -26,7 +26,7 @@ class Rank(IntEnum):
 @dataclass(frozen=True, eq=False)
 class Signature:
     id: str
-    rank: Rank
+    tier: Tier
     cause: str
     fix: str
     match: tuple[Phrase, ...]
@@ -44,7 +44,7 @@ def signatures() -> tuple[Signature, ...]:
         for path in sorted((_HERE / "signatures").glob("*.yaml"))
         for entry in _load(path)
     ]
-    return tuple(sorted(loaded, key=lambda signature: signature.rank))
+    return tuple(sorted(loaded, key=lambda signature: signature.tier))
 
 
 @cache
@@ -56,7 +56,7 @@ def _load(path: Path) -> Any:
     return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
-def _signature(*, rank: str = "cause", any_level: bool = False, **fields: Any) -> Signature:
+def _signature(*, tier: str = "cause", any_level: bool = False, **fields: Any) -> Signature:
     for name in ("match", "unless", "after", "until"):
         fields[name] = tuple(map(Phrase, fields.get(name, ())))
-    return Signature(rank=Rank[rank.upper()], any_level=any_level or rank == "warning", **fields)
+    return Signature(tier=Tier[tier.upper()], any_level=any_level or tier == "warning", **fields)

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from harness.explain.catalogue import Rank, Signature, signatures
-from harness.explain.lines import quote
-from harness.explain.matching import first_match, first_with, last_unknown_error, lines_with
+from harness.explain.catalogue import Signature, Tier, signatures
+from harness.explain.matching import first_match, first_with, last_unknown_error, lines_with, quote
 from harness.explain.reader import Block, open_log, read_blocks
 
 # The last two come from a damaged .gz file.
@@ -72,17 +71,17 @@ class Diagnosis:
 
     @property
     def causes(self) -> list[Cause]:
-        """By rank and then in the order of the logs, since the first fault brings on the rest."""
-        return [cause for rank, cause in self._ranked() if rank != Rank.WARNING]
+        """By tier and then in the order of the logs, since the first fault brings on the rest."""
+        return [cause for tier, cause in self._ranked() if tier != Tier.WARNING]
 
     @property
     def warnings(self) -> list[Cause]:
-        return [cause for rank, cause in self._ranked() if rank == Rank.WARNING]
+        return [cause for tier, cause in self._ranked() if tier == Tier.WARNING]
 
     @property
     def specific(self) -> bool:
         """Whether a fault is named, and not only its symptoms or echoes."""
-        return any(rank == Rank.CAUSE for rank, _ in self._ranked())
+        return any(tier == Tier.CAUSE for tier, _ in self._ranked())
 
     def _note_precedent(self, signature: Signature, block: Block, index: int) -> None:
         seen = self._preceded.setdefault(signature, [])
@@ -105,15 +104,15 @@ class Diagnosis:
                 id=signature.id,
                 cause=signature.cause,
                 fix=signature.fix,
-                echo=signature.rank == Rank.ECHO,
+                echo=signature.tier == Tier.ECHO,
                 line=quote(block.text[line.start : line.end], line.phrase.pattern),
                 line_number=block.line_number_at(line.start),
                 file=file,
             )
             self._found[signature] = _Position(self._logs, index, line.start), cause
 
-    def _ranked(self) -> list[tuple[Rank, Cause]]:
-        by_line: dict[_Position, tuple[Rank, _Position, Cause]] = {}
+    def _ranked(self) -> list[tuple[Tier, Cause]]:
+        by_line: dict[_Position, tuple[Tier, _Position, Cause]] = {}
         for signature in signatures():
             if signature not in self._found:
                 continue
@@ -122,12 +121,12 @@ class Diagnosis:
             if not signature.after or any(
                 seen.log != position.log or seen <= position for seen in self._preceded[signature]
             ):
-                by_line.setdefault(position, (signature.rank, position, cause))
-        return [(rank, cause) for rank, _, cause in sorted(by_line.values())]
+                by_line.setdefault(position, (signature.tier, position, cause))
+        return [(tier, cause) for tier, _, cause in sorted(by_line.values())]
 
 
 def diagnose_files(paths: Iterable[Path]) -> list[Cause]:
-    """The likely first cause first, echoes last. What cannot be read is passed over."""
+    """The likely first cause first, echoes last. What cannot be read is skipped."""
     diagnosis = Diagnosis()
     for path in paths:
         with suppress(*READ_ERRORS):

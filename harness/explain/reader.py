@@ -1,6 +1,7 @@
-"""Reads a log of any size in blocks, without what terminals and JSON have added to it."""
+"""Finds logs, and reads one of any size in blocks, without what terminals and JSON added."""
 
 import gzip
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,11 @@ _UNESCAPED = {"n": "\r", "r": "\r", "t": " ", '"': '"'}
 _ANSI = re.compile(r"\x1b(?:\[[0-?]{0,40}[@-~])?")
 # Pasting drops the escape character and leaves the rest.
 _PASTED_COLOUR = re.compile(r"\[[0-9][0-9;]{0,20}m(?!s\b|in\b|\])")
+# train.log, train.log.1.gz, slurm-7.out, stderr, log_0, and glog's tpu_driver.HOST.log.INFO.DATE.
+_LOG_NAME = re.compile(
+    r"\.(log|out|err|txt|jsonl|info|warning|error|fatal)\b(?!\.tfevents)|std(out|err)|^logs?(\b|_)",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -52,8 +58,22 @@ class Block:
         return self.line_number + self.text.count("\n", 0, offset)
 
 
+def find_logs(folder: Path) -> list[Path]:
+    """All of a run's `logs/`. Elsewhere only files named like logs, so never weights or data."""
+    if (folder / "logs").is_dir() and (folder / "result.json").exists():
+        folder /= "logs"
+    logs = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        logs += [
+            Path(parent, name) for name in names if _LOG_NAME.search(name) or folder.name == "logs"
+        ]
+    # is_file leaves out pipes, which would block, and dangling links.
+    return sorted(log for log in logs if log.is_file())
+
+
 def open_log(source: Path | int) -> TextIO:
-    """A file, or a descriptor that stays open."""
+    """Open a file, or a descriptor, which stays open afterwards."""
     if isinstance(source, Path) and source.suffix == ".gz":
         return gzip.open(source, "rt", encoding="utf-8-sig", errors="replace", newline="")
     owned = isinstance(source, Path)

@@ -1,4 +1,4 @@
-"""What every host runs."""
+"""The command that `pod` runs on every host, with its job id and output folder."""
 
 import secrets
 import time
@@ -14,7 +14,7 @@ SHARED_MOUNT = "/shared"
 
 
 @dataclass(frozen=True)
-class Job:
+class PodCommand:
     id: str
     # Of `python -m harness`, with `output` among them.
     arguments: list[str]
@@ -28,17 +28,17 @@ class Job:
         }
 
 
-def plan_job(config: PodConfig) -> Job:
+def plan_command(config: PodConfig) -> PodCommand:
     job_id = config.attach or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     arguments = list(config.args)
     hydras = arguments[: arguments.index("--")] if "--" in arguments else arguments
     if given := [word for word in hydras if word.startswith(("output=", "++output="))]:
-        return Job(job_id, arguments, _fixed_output(given[-1]))
+        return PodCommand(job_id, arguments, _fixed_output(given[-1]))
     output = f"{SHARED_MOUNT if config.gke.claim else 'outputs/pod'}/{job_id}"
     # Hydra wants its overrides side by side, with no flag between them.
     overrides = [at for at, word in enumerate(hydras) if _is_override(word)]
     arguments.insert(overrides[-1] + 1 if overrides else len(hydras), f"output={output}")
-    return Job(job_id, arguments, output)
+    return PodCommand(job_id, arguments, output)
 
 
 def _is_override(word: str) -> bool:

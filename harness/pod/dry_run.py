@@ -5,14 +5,14 @@ import shlex
 from harness.console import say
 from harness.pod import transport
 from harness.pod.agent import PYTHON
-from harness.pod.command import Job
+from harness.pod.command import PodCommand
 from harness.pod.config import PodConfig
 from harness.pod.upload import plan_upload
 from harness.redact import redact_json
 from harness.units import plural
 
 
-def print_commands(config: PodConfig, job: Job) -> None:
+def print_commands(config: PodConfig, command: PodCommand) -> None:
     upload = plan_upload(config)
     python = config.python or "python3"
 
@@ -23,13 +23,13 @@ def print_commands(config: PodConfig, job: Job) -> None:
         if upload.install:
             say(f"  {shlex.join(python if word == PYTHON else word for word in upload.install)}")
         if config.attach:
-            say(f"  # follow job {job.id}")
+            say(f"  # follow job {command.id}")
             return
         # Redacted before quoting, which would hide some secrets from the patterns.
         settings = redact_json({**config.env, **variables})
         words = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
-        command = shlex.join([python, "-m", "harness", *redact_json(job.arguments)])
-        say(f"  {' '.join(words)} {command}")
+        line = shlex.join([python, "-m", "harness", *redact_json(command.arguments)])
+        say(f"  {' '.join(words)} {line}")
 
     say("# Each connection is given the indented steps on its standard input.")
     if not config.python:
@@ -37,7 +37,9 @@ def print_commands(config: PodConfig, job: Job) -> None:
     addresses = transport.known_addresses(config)
     for index, address in enumerate(addresses):
         connect = transport.command_for(config, index)
-        show(f"host {index} ({address})", connect, job.variables(addresses, index))
+        show(f"host {index} ({address})", connect, command.variables(addresses, index))
     if not addresses:
         say(f"# ADDRESSES of the hosts\n{shlex.join(transport.gcloud_describe(config))}")
-        show("each host N", transport.gcloud_ssh(config, "N"), job.variables(["ADDRESSES"], "N"))
+        show(
+            "each host N", transport.gcloud_ssh(config, "N"), command.variables(["ADDRESSES"], "N")
+        )

@@ -8,17 +8,18 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from harness.console import say
 from harness.errors import HarnessError
 from harness.findings import Finding
-from harness.pod.command import Job
+from harness.pod.command import PodCommand
 from harness.pod.config import PodConfig
-from harness.pod.host_rows import gravest_host, host_row, host_table
 from harness.pod.remote import Order, Remote
 from harness.pod.transport import Host
 from harness.pod.upload import plan_upload
-from harness.result import REPORTS, Result
+from harness.preflight.report import tally
+from harness.result import GRAVEST_FIRST, REPORTS, Result
 from harness.signals import interruption
 from harness.units import plural
 
@@ -29,11 +30,13 @@ _POLL_S = 0.1
 
 
 class FanOut:
-    def __init__(self, config: PodConfig, job: Job, hosts: list[Host], result: Result) -> None:
+    def __init__(
+        self, config: PodConfig, command: PodCommand, hosts: list[Host], result: Result
+    ) -> None:
         addresses = [host.address for host in hosts]
-        self._remotes = [Remote(config, job, host, addresses) for host in hosts]
+        self._remotes = [Remote(config, command, host, addresses) for host in hosts]
         self._config = config
-        self._job = job
+        self._command = command
         self._result = result
         self._failure: HarnessError | None = None
         self._signals = 0
@@ -44,9 +47,9 @@ class FanOut:
             self._on_each(lambda remote: remote.request("find"), remotes)
         else:
             self._prepare()
-        _tell(
-            f"Job {self._job.id} is on {plural(len(remotes), 'host')}. Host 0 is shown here, and "
-            f"every host's log is in {config.output}."
+        _say(
+            f"Job {self._command.id} is on {plural(len(remotes), 'host')}. Host 0 is shown here, "
+            f"and every host's log is in {config.output}."
         )
         try:
             self._follow()
@@ -54,17 +57,17 @@ class FanOut:
             self._record()
         if config.fetch != "none":
             self._on_each(Remote.fetch, [remote for remote in remotes if remote.ended])
-            self._lift_reports()
+            self._copy_reports()
         if self._failure:
             raise self._failure
-        _tell(f"Every host passed. Results: {config.output}")
+        _say(f"Every host passed. Results: {config.output}")
 
     def _prepare(self) -> None:
         upload = plan_upload(self._config)
         keys = {"files": upload.contents(), "has_code": upload.has_code, "install": upload.install}
         if upload.files:
             also = " and installing" if upload.install else ""
-            _tell(f"Copying {plural(len(upload.files), 'file')} to each host{also}.")
+            _say(f"Copying {plural(len(upload.files), 'file')} to each host{also}.")
         if self._config.tpu:
             # The first call of gcloud may make and register a key, which many at once would spoil.
             self._on_each(lambda remote: remote.request("greet"), self._remotes[:1])
@@ -93,7 +96,7 @@ class FanOut:
                     if not self._failure:
                         self._failure = error
                         # After a suite's verdict no host waits for another, and each has its own.
-                        if self._judge is None:
+                        if self._gravest is None:
                             stop_at = time.monotonic() + GRACE_S
 
     def _on_signal(self, number: int) -> None:
@@ -110,22 +113,22 @@ class FanOut:
     def _order(self, order: Order, news: str) -> None:
         for remote in self._remotes:
             remote.order = order
-        _tell(news)
+        _say(news)
 
     def _record(self) -> None:
-        """Host 0 writes a job's result, so its figures are the pod's."""
+        """Host 0 writes a job's result, so its metrics are the pod's."""
         result, theirs = self._result, self._remotes[0].result
         result.metrics = theirs.get("metrics", {})
         result.environment = theirs.get("environment", {})
         result.preflight = [Finding(**finding) for finding in theirs.get("preflight", [])]
         hosts = [host_row(each.host.address, each.code, each.result) for each in self._remotes]
-        result.sections["pod"] = {"job": self._job.id, "hosts": hosts}
-        if self._judge:
-            result.sections["qualify"] = self._judge.result["qualify"]
+        result.sections["pod"] = {"job": self._command.id, "hosts": hosts}
+        if self._gravest:
+            result.sections["qualify"] = self._gravest.result["qualify"]
             if not self._signals:
-                self._failure = self._judge.failure or self._failure
+                self._failure = self._gravest.failure or self._failure
         if theirs.get("command") in ("doctor", "qualify"):
-            _tell(host_table(hosts))
+            _say(host_table(hosts))
         told = theirs.get("failure")
         if self._failure and told and self._failure.kind == told["kind"] == "signal":
             # Host 0 knows what was saved. A new job would get a new folder, and not find it.
@@ -133,26 +136,26 @@ class FanOut:
                 f"{told['message']}\nTo go on in the same folder on the hosts, add "
                 f"output={theirs['config']['output']} after `--`."
             )
-        adrift = [each.host.label for each in self._remotes if not (each.ended or each.refused)]
-        if self._failure and adrift and "attach=" not in self._failure.message:
+        unfinished = [each.host.label for each in self._remotes if not (each.ended or each.refused)]
+        if self._failure and unfinished and "attach=" not in self._failure.message:
             self._failure.message += (
-                f"\nThe job was not seen to end on {', '.join(adrift[:8])}; "
-                f"attach={self._job.id} follows it again."
+                f"\nThe job was not seen to end on {', '.join(unfinished[:8])}; "
+                f"attach={self._command.id} follows it again."
             )
 
-    def _lift_reports(self) -> None:
-        """Those of `qualify` belong at the top of the output folder."""
-        top, judge = self._result.output, self._judge
-        if judge:
-            fetched = f"host-{judge.host.index}"
+    def _copy_reports(self) -> None:
+        """The reports of `qualify` belong at the top of the output folder."""
+        top, gravest = self._result.output, self._gravest
+        if gravest:
+            fetched = f"host-{gravest.host.index}"
             # Only host 0 writes its own at the top.
-            folder = top / fetched / (fetched if judge.host.index else "")
+            folder = top / fetched / (fetched if gravest.host.index else "")
             for name in REPORTS:
                 with suppress(FileNotFoundError):
                     shutil.copy(folder / name, top)
 
     @property
-    def _judge(self) -> Remote | None:
+    def _gravest(self) -> Remote | None:
         index = gravest_host([remote.result for remote in self._remotes])
         return None if index is None else self._remotes[index]
 
@@ -172,6 +175,33 @@ class FanOut:
                 raise
 
 
+def host_row(address: str, code: int | None, result: dict[str, Any]) -> dict[str, Any]:
+    """`result` is the host's result.json. Where hosts share a folder, it is host 0's."""
+    verdict = "not seen to end" if code is None else "failed" if code else "passed"
+    summary = ""
+    if result.get("exit_code") == code and (qualified := result.get("qualify")):
+        verdict, summary = qualified["verdict"], qualified["summary"]
+    elif result.get("exit_code") == code and result.get("preflight"):
+        findings = [Finding(**finding) for finding in result["preflight"]]
+        failed = [finding.id for finding in findings if finding.status == "fail"]
+        summary = ", ".join(failed) or tally(findings)
+    return {"address": address, "exit_code": code, "verdict": verdict, "summary": summary}
+
+
+def gravest_host(results: list[dict[str, Any]]) -> int | None:
+    """The host with the gravest verdict, of those whose suite has come to one."""
+    verdicts = [result.get("qualify", {}).get("verdict") for result in results]
+    return next((verdicts.index(verdict) for verdict in GRAVEST_FIRST if verdict in verdicts), None)
+
+
+def host_table(rows: list[dict[str, Any]]) -> str:
+    width = max(len(row["address"]) for row in rows)
+    return "\n".join(
+        f"host {index:<4}{row['address']:<{width}}  {row['verdict']:<16}{row['summary']}".rstrip()
+        for index, row in enumerate(rows)
+    )
+
+
 @contextmanager
 def _signals_into(events: "queue.SimpleQueue[Future[None] | int]") -> Iterator[None]:
     """SimpleQueue may be used in a handler. A signal that is ignored, as under nohup, stays so."""
@@ -188,7 +218,7 @@ def _signals_into(events: "queue.SimpleQueue[Future[None] | int]") -> Iterator[N
             signal.signal(number, handler)
 
 
-def _tell(news: str) -> None:
+def _say(news: str) -> None:
     # After SIGHUP there is no terminal, and the hosts must still be stopped.
     with suppress(OSError):
         say(news)

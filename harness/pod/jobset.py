@@ -8,7 +8,7 @@ import yaml
 
 from harness.console import say, warn
 from harness.errors import ConfigError, ExitCode
-from harness.pod.command import SHARED_MOUNT, Job
+from harness.pod.command import SHARED_MOUNT, PodCommand
 from harness.pod.config import GkeConfig, PodConfig
 from harness.redact import redact_json
 
@@ -25,8 +25,8 @@ _FINAL_EXITS = (
 _ROLL_CALL_S = 1200
 
 
-def write_jobset(config: PodConfig, job: Job) -> None:
-    manifest = jobset(config, job)
+def write_jobset(config: PodConfig, command: PodCommand) -> None:
+    manifest = jobset(config, command)
     _warn_of_placement(config.gke)
     if config.dry_run:
         say(yaml.safe_dump(_redacted(manifest), sort_keys=False))
@@ -66,7 +66,7 @@ def _redacted(manifest: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
-def jobset(config: PodConfig, job: Job) -> dict[str, Any]:
+def jobset(config: PodConfig, command: PodCommand) -> dict[str, Any]:
     gke = config.gke
     # GKE mounts a bucket only for a pod that asks for its sidecar. Other volumes do not mind it.
     annotations = ({"gke-gcsfuse/volumes": "true"} if gke.claim else {}) | gke.annotations
@@ -79,10 +79,10 @@ def jobset(config: PodConfig, job: Job) -> dict[str, Any]:
         "completions": gke.hosts,
         "backoffLimit": 0,
         "podFailurePolicy": {"rules": [{"action": "FailJob", "onExitCodes": final}]},
-        "template": {"metadata": {"annotations": annotations}, "spec": _pod(config, job)},
+        "template": {"metadata": {"annotations": annotations}, "spec": _pod(config, command)},
     }
     # A JobSet's jobs cannot be changed, so another job needs another name.
-    metadata: dict[str, Any] = {"name": gke.name or f"harness-{job.id}"}
+    metadata: dict[str, Any] = {"name": gke.name or f"harness-{command.id}"}
     if gke.hosts > 1:
         # Such a node pool is one slice, and all hosts must come from the same.
         metadata["annotations"] = {
@@ -102,7 +102,7 @@ def jobset(config: PodConfig, job: Job) -> dict[str, Any]:
     }
 
 
-def _pod(config: PodConfig, job: Job) -> dict[str, Any]:
+def _pod(config: PodConfig, command: PodCommand) -> dict[str, Any]:
     gke = config.gke
     # A container's own /dev/shm holds 64 MB.
     volumes: list[dict[str, Any]] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
@@ -121,14 +121,14 @@ def _pod(config: PodConfig, job: Job) -> dict[str, Any]:
         "name": _CONTAINER,
         "image": gke.image,
         "command": [_literal(config.python or "python3"), "-m", "harness"],
-        "args": [_literal(argument) for argument in job.arguments],
+        "args": [_literal(argument) for argument in command.arguments],
         **({} if config.folder == "." else {"workingDir": config.folder}),
         "env": [
             _from_label("JOBSET_UID", "jobset-uid"),
             _from_label("JOBSET_ATTEMPT", "restart-attempt"),
             # Pods keep their names when the file is applied again, and through a restart.
-            {"name": "HARNESS_JOB_ID", "value": f"{job.id}-$(JOBSET_UID)-$(JOBSET_ATTEMPT)"},
-            {"name": "HARNESS_OWNER", "value": f"{job.id}-$(JOBSET_UID)"},
+            {"name": "HARNESS_JOB_ID", "value": f"{command.id}-$(JOBSET_UID)-$(JOBSET_ATTEMPT)"},
+            {"name": "HARNESS_OWNER", "value": f"{command.id}-$(JOBSET_UID)"},
             *({"name": name, "value": _literal(value)} for name, value in variables.items()),
         ],
         "resources": {"limits": {"google.com/tpu": gke.host_chips}},

@@ -78,7 +78,7 @@ class Peers:
         return str(self._links.elect(name, [0], value, _PATIENCE_S)[1]) if self._links else value
 
     def first_problem(self, problem: str | None) -> tuple[str, str] | None:
-        """The first host that has one, and its problem."""
+        """The first host that has a problem, and that problem."""
         host, first = 0, problem
         if self._links:
             host, value = self._links.elect(

@@ -3,25 +3,65 @@
 import base64
 import signal
 import time
-from contextlib import ExitStack, closing
+from collections import deque
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.console import warn
+from harness.console import relay, warn
 from harness.errors import HarnessError, PreflightError, WorkerError, error_from
 from harness.pod.agent import Refused
-from harness.pod.command import Job
+from harness.pod.command import PodCommand
 from harness.pod.config import PodConfig
 from harness.pod.connection import Dropped, Reply, ask
-from harness.pod.host_log import HostLog
 from harness.pod.transport import Host
+from harness.redact import redact
 
 Order = Literal["stop", "kill"]
 _RETRY_S = (0.1, 5.0)
+# A line this long is written out unfinished.
+_LONGEST_LINE = 1 << 20
+
+
+class HostLog:
+    """The local copy of what one host prints."""
+
+    def __init__(self, path: Path, shown: bool) -> None:
+        self.path = path
+        # Bytes taken so far, which is where a new connection goes on.
+        self.offset = 0
+        self.last_lines: deque[str] = deque(maxlen=12)
+        self._shown = shown
+        self._partial = b""
+        with suppress(OSError):
+            path.write_bytes(b"")
+
+    def add(self, data: bytes) -> None:
+        """Whole lines only, because half a secret cannot be recognised."""
+        self.offset += len(data)
+        data = self._partial + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if len(data) - end > _LONGEST_LINE:
+            end = len(data)
+        self._partial = data[end:]
+        text = redact(data[:end].decode(errors="replace"))
+        self.last_lines.extend(line[:500] for line in text.splitlines() if line.strip())
+        # Neither a full disk nor a closed terminal may cost us the job.
+        with suppress(OSError), self.path.open("ab") as file:
+            file.write(text.encode())
+        if self._shown:
+            with suppress(OSError):
+                relay("stdout", text)
+
+    def finish(self) -> None:
+        if self._partial:
+            self.add(b"\n")
 
 
 class Remote:
-    def __init__(self, config: PodConfig, job: Job, host: Host, addresses: list[str]) -> None:
+    def __init__(
+        self, config: PodConfig, command: PodCommand, host: Host, addresses: list[str]
+    ) -> None:
         self.host = host
         self.log = HostLog(Path(config.output, f"host-{host.index}.log"), shown=host.index == 0)
         # The main thread sets these two.
@@ -34,18 +74,18 @@ class Remote:
         self.code: int | None = None
         self.failure: HarnessError | None = None
         self._config = config
-        self._job = job
+        self._command = command
         self._heard = 0.0
         self._request = {
-            "job": job.id,
+            "job": command.id,
             "index": host.index,
             "folder": config.folder,
             "python": config.python,
-            "env": {**config.env, **job.variables(addresses, host.index)},
+            "env": {**config.env, **command.variables(addresses, host.index)},
         }
 
     def request(self, action: str, **keys: Any) -> None:
-        """One that comes before the job, and so is not tried again."""
+        """Make a request that comes before the job, and so is not tried again."""
         request = {**self._request, "do": action, **keys}
         try:
             list(ask(self.host, request, lambda: self.abandoned))
@@ -73,7 +113,7 @@ class Remote:
                     continue
                 if self._heard != heard:
                     pause, warned = _RETRY_S[0], False
-                if self._out_of_patience():
+                if time.monotonic() - self._heard > self._config.reconnect_s:
                     raise self._lost(dropped) from None
                 if not warned:
                     warn(f"The connection to {self.host.label} dropped. Its job goes on; retrying.")
@@ -109,7 +149,7 @@ class Remote:
                         file.write(base64.b64decode(reply["content"]))
         except (Dropped, Refused, OSError) as error:
             warn(
-                f"{folder} is incomplete; attach={self._job.id} fetches from {self.host.label} "
+                f"{folder} is incomplete; attach={self._command.id} fetches from {self.host.label} "
                 f"again. {error}"
             )
 
@@ -117,8 +157,8 @@ class Remote:
         request = {
             **self._request,
             "do": "follow",
-            "arguments": self._job.arguments,
-            "output": self._job.output,
+            "arguments": self._command.arguments,
+            "output": self._command.output,
             "offset": self.log.offset,
             "order": order,
             "stop_s": self._config.stop_s,
@@ -130,9 +170,6 @@ class Remote:
                 self.log.add(base64.b64decode(reply["log"]))
         return reply
 
-    def _out_of_patience(self) -> bool:
-        return time.monotonic() - self._heard > self._config.reconnect_s
-
     def _refused(self, refusal: Refused) -> PreflightError:
         self.refused = True
         text = f"{self.host.label} {refusal}"
@@ -141,7 +178,7 @@ class Remote:
     def _lost(self, dropped: Dropped) -> WorkerError:
         return WorkerError(
             f"{self.host.label} was out of reach for {self._config.reconnect_s:g} s:\n{dropped}\n"
-            f"The job may still be running there; attach={self._job.id} follows it again.",
+            f"The job may still be running there; attach={self._command.id} follows it again.",
             host=self.host.label,
         )
 

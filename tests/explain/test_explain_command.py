@@ -6,7 +6,7 @@ import pytest
 
 from harness.explain import Diagnosis
 from harness.explain.catalogue import signatures
-from harness.explain.folder import find_logs
+from harness.explain.reader import find_logs
 from harness.explain.report import report
 from tests.support import run_harness
 
@@ -38,7 +38,7 @@ def test_a_runs_folder_is_read_through_its_logs(tmp_path):
     (tmp_path / "logs" / "rank2.gz").write_text("not compressed")
     done = run_harness(tmp_path / "out", "explain", f"log='{tmp_path}'")
     assert [cause["id"] for cause in done.result["causes"]] == ["disk_full", "peer_closed"]
-    assert "rank1:1: No space" in done.text and "Passed over 1 of 3 files" in done.text
+    assert "rank1:1: No space" in done.text and "Skipped 1 of 3 files" in done.text
 
 
 @pytest.mark.parametrize(("name", "words"), [("nope.log", "No such file"), (".", "holds no logs")])

@@ -47,7 +47,7 @@ def test_a_prefix_is_kept_since_it_names_the_rank():
     assert cause.line.startswith("[rank3]")
 
 
-def test_a_compressed_log_is_read_and_an_unreadable_one_passed_over(tmp_path):
+def test_a_compressed_log_is_read_and_an_unreadable_one_skipped(tmp_path):
     (tmp_path / "a.log.gz").write_bytes(gzip.compress(LOG.encode()))
     (tmp_path / "cut.log.gz").write_bytes(gzip.compress(LOG.encode())[:15])
     paths = [tmp_path / name for name in ("missing.log", "cut.log.gz", "a.log.gz")]

@@ -12,7 +12,7 @@ from harness.commands import pod
 from harness.config.compose import compose
 from harness.errors import ConfigError, InputError
 from harness.pod import agent, transport, upload
-from harness.pod.command import plan_job
+from harness.pod.command import plan_command
 from harness.pod.config import PodConfig
 from tests.pod.launching import AWKWARD
 
@@ -56,7 +56,7 @@ def test_keys_that_do_not_fit_are_refused(keys, message):
     ],
 )
 def test_output_joins_the_other_overrides(given, position):
-    job = plan_job(configure("hosts=a", args=given.split()))
+    job = plan_command(configure("hosts=a", args=given.split()))
     assert job.arguments.pop(position) == f"output=outputs/pod/{job.id}"
     assert job.arguments == given.split()
 
@@ -64,7 +64,7 @@ def test_output_joins_the_other_overrides(given, position):
 @pytest.mark.parametrize("output", ["${now:%H}", "a,b", "a (b)", ""])
 def test_an_output_that_is_not_one_folder_is_refused(output):
     with pytest.raises(ConfigError, match="the same on every host"):
-        plan_job(configure("hosts=a", args=[f"output={output}"]))
+        plan_command(configure("hosts=a", args=[f"output={output}"]))
 
 
 def test_a_dry_run_prints_each_hosts_command_and_runs_nothing(capsys, monkeypatch):

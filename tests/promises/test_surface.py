@@ -15,7 +15,18 @@ from tests.support import ROOT
 
 RELEASED = json.loads((Path(__file__).parent / "released" / "surface.json").read_text())
 # Internals that are gone, as `module` or `module:Class`. docs/compatibility.md says which may be.
-RETIRED = []
+RETIRED = [
+    "harness.preflight.rollcall.convener:Convener",
+    "harness.preflight.rollcall.relay:Relay",
+    "harness.preflight.rollcall.session:Session",
+    *(
+        f"harness.preflight.rollcall.messages:{kind}"
+        for kind in (
+            *("Describe", "Description", "Listen", "Listening", "Dial", "Dialled"),
+            *("Announce", "Vote", "Outcome", "Lost"),
+        )
+    ),
+]
 
 _FIND_MISSING = """
 import json, pkgutil, sys

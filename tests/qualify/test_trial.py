@@ -7,7 +7,7 @@ import pytest
 
 from harness.config.compose import compose
 from harness.placement import Placement
-from harness.pod.host_rows import gravest_host
+from harness.pod.fan_out import gravest_host
 from harness.qualify.config import Case, QualifyConfig
 from harness.qualify.runner import Run
 from harness.qualify.trial import Trial

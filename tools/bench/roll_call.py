@@ -87,8 +87,8 @@ def main():
     print("|---|---|---|---|---|")
     for work, column, scale, target in (("ms", 0, 1e3, 2), ("messages", 2, 1, 1)):
         ours, baseline = (rows[count][column] * scale / count for count in (64, 8))
-        figures = f"{ours:.1f} | {baseline:.1f} | {ours / baseline:.2f}"
-        print(f"| {work} per host | {figures} | at most {target} |")
+        metrics = f"{ours:.1f} | {baseline:.1f} | {ours / baseline:.2f}"
+        print(f"| {work} per host | {metrics} | at most {target} |")
 
     start = time.perf_counter()
     make_profile(config, placement_of(LARGE), {}, None)

@@ -169,13 +169,13 @@
     dmesg.
 
 - id: tpu_unknown_type
-  rank: warning
+  tier: warning
   match: [cloud_tpu_init failed]
   cause: jax could not read this TPU's type. It is older than the TPU, or this is no TPU VM.
   fix: "Upgrade it (`pip install -U 'jax[tpu]'`), and run on the TPU VM itself."
 
 - id: tpu_init
-  rank: symptom
+  tier: symptom
   match:
     - TPU initialization failed
     - Unable to initialize backend 'tpu'
@@ -185,7 +185,7 @@
   fix: Run `harness doctor` on every host, to check the chips, their holders and libtpu's version.
 
 - id: tpu_logs
-  rank: warning
+  tier: warning
   match: [Could not open the log file '/tmp/tpu_logs]
   cause: libtpu cannot write to /tmp/tpu_logs, which belongs to another account. It is only noise.
   fix: Run `sudo chmod -R a+rwX /tmp/tpu_logs`, or point TPU_LOG_DIR at a folder of your own.

@@ -1,7 +1,7 @@
 # What one process says because another has failed.
 
 - id: broken_pool
-  rank: echo
+  tier: echo
   match: [BrokenProcessPool, process pool was terminated abruptly]
   cause: A worker of the process pool died, and the pool does not say why.
   fix: >-
@@ -9,7 +9,7 @@
     out-of-memory kill, or run with recipe=script, which reports each rank's end.
 
 - id: closed_queue
-  rank: echo
+  tier: echo
   match:
     - Queue ... is closed
     - handle is closed
@@ -21,7 +21,7 @@
   fix: &other_log Find the process that failed first, and read its log.
 
 - id: rendezvous_broken
-  rank: echo
+  tier: echo
   match: [Failed to meet rendezvous, "mesh_service.cc ... WaitForConnected"]
   cause: XRT's mesh master (ordinal 0) had crashed or finished while other ranks still needed it.
   fix: >-
@@ -29,7 +29,7 @@
     alive a little longer.
 
 - id: peer_closed
-  rank: echo
+  tier: echo
   match:
     - Connection closed by peer
     - Connection reset by peer
@@ -46,13 +46,13 @@
   fix: *other_log
 
 - id: connection_refused
-  rank: echo
+  tier: echo
   match: [Connection refused, transport error, failed to connect to all addresses]
   cause: Nothing answers at an address. The server or shard behind it has died, or was never started.
   fix: Read that server's log. If it is running, check that both sides use the same host and port.
 
 - id: worker_exited
-  rank: echo
+  tier: echo
   match:
     - ProcessExitedException
     - ChildFailedError
@@ -76,7 +76,7 @@
   fix: Look above this line, or in that worker's log, for its own error.
 
 - id: client_at_exit
-  rank: echo
+  tier: echo
   match:
     - "Check failed: !was_initialized"
     - ComputationClient already initialized
@@ -85,7 +85,7 @@
   fix: Look above this line for the first error.
 
 - id: aborted
-  rank: echo
+  tier: echo
   match: [SIGABRT, signal 6, Aborted (core dumped), "Fatal Python error: Aborted"]
   cause: The process aborted, as native code does after a fatal error.
   fix: Look above this line for that error. libtpu writes its own to /tmp/tpu_logs.

@@ -98,7 +98,7 @@
     fails too, create it anew.
 
 - id: slice_builder
-  rank: symptom
+  tier: symptom
   any_level: true
   match:
     - Failed to establish SliceBuilder grpc channel
@@ -115,7 +115,7 @@
     and open ports 8471 and 8476 to 8483 between them.
 
 - id: pod_incomplete
-  rank: symptom
+  tier: symptom
   any_level: true
   match:
     - Did you run your code on all TPU hosts
@@ -130,7 +130,7 @@
     read the other hosts' logs.
 
 - id: coordinator_unreachable
-  rank: symptom
+  tier: symptom
   match:
     - "DEADLINE_EXCEEDED: Deadline Exceeded"
     - DEADLINE_EXCEEDED ... RegisterTask
@@ -148,7 +148,7 @@
     `harness doctor` on all hosts tests the mesh's ports.
 
 - id: unresolved_name
-  rank: symptom
+  tier: symptom
   match:
     - Name or service not known
     - Temporary failure in name resolution
@@ -158,7 +158,7 @@
   fix: Correct the name or add it to /etc/hosts. For gloo, set GLOO_SOCKET_IFNAME.
 
 - id: nccl
-  rank: symptom
+  tier: symptom
   match:
     - NCCL error ... unhandled system error
     - NCCL error ... unhandled cuda error
@@ -173,7 +173,7 @@
     NCCL_P2P_DISABLE=1.
 
 - id: collective_timeout
-  rank: symptom
+  tier: symptom
   match:
     - Watchdog caught collective operation timeout
     - "Timed out waiting <n>ms for"

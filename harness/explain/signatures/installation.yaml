@@ -176,19 +176,19 @@
     to 2.6 need Google's `-f` links for libtpu-nightly.
 
 - id: pip_conflict
-  rank: warning
+  tier: warning
   match: [requires ... but you have ... which is incompatible]
   cause: pip left a package's requirement unmet, which matters only if the job imports it.
   fix: "`harness doctor` names both sides, and a version that suits both if there is one."
 
 - id: xla_api_deprecated
-  rank: warning
+  tier: warning
   match: [xrt_world_size() will be removed, get_ordinal() will be removed]
   cause: The code calls xm.xrt_world_size or xm.get_ordinal, which torch_xla 2.7 removes.
   fix: Use world_size and global_ordinal of torch_xla.runtime, or upgrade the library that calls them.
 
 - id: tensorflow_installed
-  rank: warning
+  tier: warning
   match: [tensorflow can conflict with torch-xla]
   cause: tensorflow is installed, and its TPU build takes the chips as soon as it is imported.
   fix: pip uninstall -y tensorflow && pip install tensorflow-cpu

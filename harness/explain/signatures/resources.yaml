@@ -86,7 +86,7 @@
   fix: Free space (`df -h`), or move the output and the caches (HF_HOME, TMPDIR) to a larger disk.
 
 - id: some_memory
-  rank: symptom
+  tier: symptom
   match:
     - RESOURCE_EXHAUSTED
     - ResourceExhaustedError
@@ -98,7 +98,7 @@
   fix: Lower the batch size or the sequence length, or shard the model over more devices.
 
 - id: killed
-  rank: symptom
+  tier: symptom
   any_level: true
   match:
     - "return code = -9"
@@ -120,13 +120,13 @@
 
 - id: spmd_order
   after: [use_spmd, Replicating tensors already initialized on non-virtual XLA device]
-  rank: symptom
+  tier: symptom
   match: [SIGSEGV, Segmentation fault]
   cause: The process crashed with SPMD on, as it does if a device was touched before use_spmd().
   fix: Call xr.use_spmd() first, before seeding and before asking for a device.
 
 - id: segfault
-  rank: symptom
+  tier: symptom
   match: [SIGSEGV, Segmentation fault, "exitcode: -11", "return code = -11", exit code 139, signal 11]
   cause: Native code crashed with a segmentation fault.
   fix: >-
@@ -134,7 +134,7 @@
     use_spmd() before touching a device. PYTHONFAULTHANDLER=1 shows where it happened.
 
 - id: failed_check
-  rank: symptom
+  tier: symptom
   match: ["Check failed:", RET_CHECK failure, Non-OK-status, "ERROR ... Assertion fail", "ERROR ... Assertion failed"]
   unless: [WaitForConnected, was_initialized, can only be called once]
   cause: An internal check of the runtime failed. The rest of this line is its reason.

@@ -108,7 +108,7 @@
   fix: On a TPU, use the library's TPU build and option, and remove .cuda(). In Docker, pass --gpus.
 
 - id: not_compilable
-  rank: symptom
+  tier: symptom
   match:
     - XlaRuntimeError ... UNIMPLEMENTED
     - JaxRuntimeError ... UNIMPLEMENTED
@@ -127,7 +127,7 @@
   fix: Change the operation that it names (64-bit and complex types are common), or try a newer release.
 
 - id: non_finite
-  rank: symptom
+  tier: symptom
   any_level: true
   match:
     - "loss: nan"
@@ -141,13 +141,13 @@
     and that the input is finite.
 
 - id: xrt_ignored
-  rank: warning
+  tier: warning
   match: [PJRT is now the default runtime]
   cause: This torch_xla runs on PJRT, so XRT_TPU_CONFIG and other XRT variables have no effect.
   fix: Unset the XRT_ variables and export PJRT_DEVICE=TPU. A remote TPU Node needs torch_xla 2.0 or older.
 
 - id: cpu_fallback
-  rank: warning
+  tier: warning
   match: [Defaulting to PJRT_DEVICE=CPU, A Google TPU may be present on this machine, "No GPU/TPU found, falling back to CPU"]
   cause: The framework found no TPU or no libtpu, and ran on the CPU.
   fix: If a TPU was meant, install the [tpu] extra and run `harness doctor runtime.device=tpu`.

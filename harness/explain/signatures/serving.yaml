@@ -46,7 +46,7 @@
   fix: Lower the context length or the tokens per batch, give the server more memory, or add shards.
 
 - id: context_length
-  rank: symptom
+  tier: symptom
   match:
     - maximum context length is
     - inputs tokens + max_new_tokens must be

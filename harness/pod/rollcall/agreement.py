@@ -1,12 +1,11 @@
 """Which hosts are the odd ones out, and how they differ from the rest."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 
 from harness.findings import Finding
 from harness.placement import Placement
+from harness.pod.rollcall.errors import Judged, host_labels
 from harness.pod.rollcall.messages import Facts, Hello
-from harness.pod.rollcall.names import host_labels
 
 CHECK = "mesh.agreement"
 _FIXES = {
@@ -18,26 +17,37 @@ _FIXES = {
 _SHOWN_GROUPS = 3
 _SHOWN_FACTS = 5
 
+# Hosts with the same digest form a group. The largest comes first.
+Groups = list[list[int]]
 
-async def judge_agreement(
-    placement: Placement,
-    hellos: dict[int, Hello],
-    describe: Callable[[int, str], Awaitable[Facts]],
-) -> tuple[Finding, int | None]:
-    """The finding, and the host at fault. Only one host of each kind is asked for details."""
-    problems, fixes, odd_hosts = [], [], []
-    for aspect, fix in _FIXES.items():
+
+def split_hosts(hellos: dict[int, Hello]) -> dict[str, Groups]:
+    """The groups of hosts, for each aspect in which there are several."""
+    splits = {}
+    for aspect in _FIXES:
         groups = defaultdict(list)
         for index, hello in sorted(hellos.items()):
             groups[hello.digests.get(aspect)].append(index)
-        # The sort is stable, so host 0's side wins a tie.
-        usual, *odd = sorted(groups.values(), key=len, reverse=True)
-        if not odd:
-            continue
-        expected = await describe(usual[0], aspect)
+        if len(groups) > 1:
+            # The sort is stable, so host 0's side wins a tie.
+            splits[aspect] = sorted(groups.values(), key=len, reverse=True)
+    return splits
+
+
+def examples(groups: Groups) -> set[int]:
+    """Only one host of each group that is shown is asked for details."""
+    return {group[0] for group in groups[: 1 + _SHOWN_GROUPS]}
+
+
+def judge_agreement(
+    placement: Placement, count: int, splits: dict[str, Groups], facts: dict[str, dict[int, Facts]]
+) -> Judged:
+    problems, odd_hosts = [], []
+    for aspect, (usual, *odd) in splits.items():
+        expected = facts[aspect].get(usual[0], {})
         others = host_labels(placement, usual) if len(usual) == 1 else f"{len(usual):,} other hosts"
         for group in odd[:_SHOWN_GROUPS]:
-            differences = _differences(await describe(group[0], aspect), expected)
+            differences = _differences(facts[aspect].get(group[0], {}), expected)
             problems.append(
                 f"{host_labels(placement, group)} differ{'s' * (len(group) == 1)} from {others} "
                 f"in {aspect}{differences}."
@@ -46,13 +56,13 @@ async def judge_agreement(
             problems.append(
                 f"There are more differences in {aspect} on {host_labels(placement, rest)}."
             )
-        fixes.append(fix)
         odd_hosts.append(odd[0][0])
     if not problems:
-        found = f"Versions, config, code and topology agree on {len(hellos):,} hosts."
+        found = f"Versions, config, code and topology agree on {count:,} hosts."
         return Finding(CHECK, "ok", found), None
     why = "Hosts that differ compile different programs, and hang or compute wrong results."
-    return Finding(CHECK, "fail", "\n".join(problems), why, " ".join(fixes)), odd_hosts[0]
+    fix = " ".join(_FIXES[aspect] for aspect in splits)
+    return Finding(CHECK, "fail", "\n".join(problems), why, fix), odd_hosts[0]
 
 
 def _differences(odd: Facts, usual: Facts) -> str:

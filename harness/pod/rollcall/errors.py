@@ -1,7 +1,18 @@
-"""How a pod fails as a whole."""
+"""How a pod fails as a whole, and the words that its messages share."""
+
+from collections.abc import Sequence
 
 from harness.errors import PreflightError, WorkerError
 from harness.findings import Finding
+from harness.placement import Placement
+
+CHECK = "mesh.roll_call"
+WHY = "A slice runs only when all of its hosts do."
+OTHER_VERSION_FIX = "Install the same harness on every host, as `pod install=true` does."
+_LISTED = 8
+
+# A finding, and the host at fault.
+Judged = tuple[Finding, int | None]
 
 
 class RollCallError(PreflightError):
@@ -19,3 +30,28 @@ class RollCallError(PreflightError):
 
 class HostLost(WorkerError):
     """A host is gone while the others still need it."""
+
+
+def absence_fix(port: int) -> str:
+    return (
+        "Start the same command on every host, as `pod` does. If it is running there, "
+        f"allow TCP port {port} to host 0, or raise preflight.roll_call_s."
+    )
+
+
+def host_label(placement: Placement, index: int) -> str:
+    """A host is named by index and address, since host names need not differ."""
+    if index < len(placement.hosts):
+        return f"host {index} ({placement.hosts[index]})"
+    return f"host {index}"
+
+
+def host_labels(placement: Placement, indices: Sequence[int]) -> str:
+    return listed([host_label(placement, index) for index in indices])
+
+
+def listed(items: Sequence[str]) -> str:
+    """`a, b and c`, cut short so that a message about a large pod stays readable."""
+    if len(items) > _LISTED:
+        items = [*items[:_LISTED], f"{len(items) - _LISTED:,} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

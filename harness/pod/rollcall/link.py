@@ -5,31 +5,23 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar, cast
+from typing import cast
 
-from harness.pod.rollcall.messages import (
-    MESSAGE_BYTES,
-    BadMessage,
-    Message,
-    Ping,
-    decode,
-    encode,
-)
+from harness.pod.rollcall.messages import MESSAGE_BYTES, BadMessage, Message, Ping, decode, encode
 
 PING_S = 2.0
 SILENT_PINGS = 15
 CONNECT_S = 4.0
 CLOSE_S = 5.0
-
-MessageT = TypeVar("MessageT", bound=Message)
+MALFORMED = "it sent something that is not a roll-call message"
 
 
 class LinkDown(Exception):
-    """The text is a clause about the other host: "its connection closed"."""
+    """A link has ended. The text is a clause about the other host: "its connection closed"."""
 
 
 class Link(asyncio.Protocol):
-    """Messages in order, then `LinkDown`. Pings are sent and swallowed here."""
+    """A connection that gives messages in order, then `LinkDown`. It handles pings itself."""
 
     def __init__(
         self, limit: int = MESSAGE_BYTES, on_connect: Callable[["Link"], None] | None = None
@@ -59,7 +51,7 @@ class Link(asyncio.Protocol):
                 if not isinstance(message, Ping):
                     self._inbox.put_nowait(message)
         except BadMessage:
-            self.abort("it sent something that is not a roll-call message")
+            self.abort(MALFORMED)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -79,16 +71,6 @@ class Link(asyncio.Protocol):
             self._inbox.put_nowait(None)
             raise LinkDown(self.cause)
         return message
-
-    async def expect(self, kind: type[MessageT], timeout_s: float) -> MessageT:
-        try:
-            message = await asyncio.wait_for(self.receive(), timeout_s)
-            if isinstance(message, kind):
-                return message
-            self.abort("it answered out of turn")
-        except asyncio.TimeoutError:
-            self.abort(f"it did not answer within {timeout_s:g} s")
-        raise LinkDown(self.cause)
 
     def finish(self) -> None:
         """Stop sending, and let the other end close once it has read everything.

@@ -5,18 +5,21 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Coroutine
-from types import TracebackType
 from typing import Any, TypeVar
 
 from harness.config.job import JobConfig
 from harness.config.schema import PreflightConfig
-from harness.errors import HarnessError
+from harness.errors import DeadlineError, HarnessError
 from harness.findings import Finding
 from harness.placement import Placement
+from harness.pod.rollcall.errors import HostLost, host_label, host_labels
+from harness.pod.rollcall.exchange import LOST
+from harness.pod.rollcall.link import CLOSE_S
 from harness.pod.rollcall.member import Member
-from harness.pod.rollcall.messages import JSON, Announce, Vote, encode
+from harness.pod.rollcall.messages import Contribution, encode
 from harness.pod.rollcall.profile import Profile, make_profile
-from harness.pod.rollcall.session import Session
+
+_ECHO_S = 2.0
 
 T = TypeVar("T")
 
@@ -41,78 +44,87 @@ class PodLinks:
     findings: list[Finding]
 
     def __init__(self, config: PreflightConfig, placement: Placement, profile: Profile) -> None:
+        self._placement = placement
         self._rounds: Counter[str] = Counter()
         self._member: Member | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="pod-links", daemon=True)
         self._thread.start()
         try:
-            self._call(self._attend(config, placement, profile))
+            self._call(self._attend(config, profile))
         except BaseException:
             self._stop()
             raise
 
-    def announce(self, topic: str, value: JSON) -> None:
+    def announce(self, topic: str, value: Any) -> None:
         """Tell all hosts. On return `announced(topic)` has a value here: this or an earlier one."""
-        self._call(self._session.announce(Announce(topic=topic, value=value)))
+        part = Contribution(name=f"topic {topic}", op="first", value=value)
+        self._call(self._client.exchange(part, _ECHO_S))
+        # Host 0 decides which value is first. If it does not, this host still hears itself.
+        self._client.decisions.setdefault(part.name, value)
 
-    def announced(self, topic: str) -> JSON | None:
-        """The first value that any host announced under `topic`. Does not block."""
-        return self._session.topics.get(topic)
+    def announced(self, topic: str) -> Any:
+        """The first value that any host announced under `topic`, or None. Does not block."""
+        return self._client.decisions.get(f"topic {topic}")
 
     def check(self) -> None:
         """Raise `HostLost` if a host vanished without closing its links. Does not block."""
-        self._session.check()
+        if lost := self._client.decisions.get(LOST):
+            host = host_label(self._placement, lost[0])
+            raise HostLost(
+                f"{host} was lost: {lost[1]}. Look at its log, and at whether the machine was "
+                "pre-empted, ran out of memory or lost its network.",
+                host=host,
+            )
 
-    def elect(
-        self, round_name: str, key: list[float], value: JSON, timeout: float
-    ) -> tuple[int, JSON]:
+    def elect(self, name: str, key: list[float], value: Any, timeout: float) -> tuple[int, Any]:
         """Wait for every host's call, and give all the index and value of the smallest key.
 
         Ties go to the lowest index. A name may be used again. Raises `HostLost` if a host is gone,
         or `DeadlineError` once any host has waited for its `timeout`.
         """
         if any(map(math.isnan, key)):
-            raise ValueError(f"The key of '{round_name}' cannot be ordered: {key}")
-        repeat = self._rounds[round_name]
-        vote = Vote(name=round_name, repeat=repeat, key=key, value=value, timeout_s=timeout)
-        encode(vote)  # a value that cannot be sent must not use up the round
-        self._rounds[round_name] += 1
-        return self._call(self._session.elect(vote))
+            raise ValueError(f"The key of '{name}' cannot be ordered: {key}")
+        round_name = f"{self._rounds[name]} {name}"
+        vote = Contribution(name=round_name, op="min", key=key, value=value, timeout_s=timeout)
+        encode(vote)  # A value that cannot be sent must not use up the round.
+        self._rounds[name] += 1
+        self._call(self._client.exchange(vote, timeout + CLOSE_S))
+        # Without a decision, host 0 has left or is late.
+        expired_s = None if self._client.link.closed.is_set() else timeout
+        decision = self._client.decisions.pop(vote.name, {"missing": [0], "expired_s": expired_s})
+        if "winner" in decision:
+            return decision["winner"], decision["value"]
+        self.check()
+        hosts = host_labels(self._placement, decision["missing"])
+        first = host_label(self._placement, decision["missing"][0])
+        if decision["expired_s"] is None:
+            raise HostLost(f"{hosts} left the job before '{name}'. Its log says why.", host=first)
+        late = f"did not reach '{name}' within {decision['expired_s']:g} s of the other hosts"
+        raise DeadlineError(f"{hosts} {late}.", host=first)
 
-    def close(self) -> None:
-        """Leave in good order. Once host 0 has left, the others no longer hear each other."""
-        self._close(None)
+    def close(self, cause: str = "") -> None:
+        """Leave, as lost if there is a cause. Without host 0, the rest cannot hear each other."""
+        if self._thread.is_alive():
+            try:
+                self._call(self._leave(cause))
+            finally:
+                self._stop()
 
     def __enter__(self) -> "PodLinks":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # Nobody was told of a bug or an unhandled signal, so to the others this host is lost.
         expected = error is None or isinstance(error, HarnessError)
-        self._close(None if expected else "a signal or an unexpected error ended its supervisor")
+        self.close("" if expected else "a signal or an unexpected error ended its supervisor")
 
-    def _close(self, abrupt_cause: str | None) -> None:
-        if self._thread.is_alive():
-            try:
-                self._call(self._leave(abrupt_cause))
-            finally:
-                self._stop()
+    async def _attend(self, config: PreflightConfig, profile: Profile) -> None:
+        self._member = Member(config, self._placement, profile)
+        self._client, self.findings = await self._member.attend()
 
-    async def _attend(
-        self, config: PreflightConfig, placement: Placement, profile: Profile
-    ) -> None:
-        self._member = Member(config, placement, profile)
-        link, self.findings = await self._member.attend()
-        self._session = Session(placement, link)
-
-    async def _leave(self, abrupt_cause: str | None) -> None:
-        await self._session.leave(abrupt_cause)
+    async def _leave(self, cause: str) -> None:
+        await self._client.leave(cause)
         if self._member and self._member.hosting:
             await self._member.hosting
 

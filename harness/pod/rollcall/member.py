@@ -1,17 +1,18 @@
-"""Every host's side of the roll call: find host 0, answer its questions, hear the verdict."""
+"""Every host's side of the roll call: find host 0, take part in its rounds, hear the verdict."""
 
 import asyncio
 import socket
+from typing import Any
 
 from harness.config.schema import PreflightConfig
 from harness.console import say
 from harness.findings import Finding
 from harness.placement import Placement
-from harness.pod.rollcall import messages
-from harness.pod.rollcall.convener import CHECK, WHY, Convener
-from harness.pod.rollcall.door import Door
-from harness.pod.rollcall.errors import RollCallError
+from harness.pod.rollcall import errors, messages
+from harness.pod.rollcall.errors import RollCallError, host_label
+from harness.pod.rollcall.exchange import Client, Coordinator
 from harness.pod.rollcall.link import (
+    CLOSE_S,
     CONNECT_S,
     DIAL_ERRORS,
     Link,
@@ -19,11 +20,12 @@ from harness.pod.rollcall.link import (
     describe,
     listening_socket,
 )
-from harness.pod.rollcall.names import host_label
 from harness.pod.rollcall.ports import MeshPorts
 from harness.pod.rollcall.profile import JOB_VARIABLE, Profile
-from harness.pod.rollcall.relay import Relay
+from harness.pod.rollcall.rendezvous import Rendezvous
+from harness.pod.rollcall.verdict import decide_roll_call
 
+_ROUND_S = 30.0
 _RETRY_S = (0.02, 0.5)
 _QUIET_S = 2.0
 
@@ -43,11 +45,13 @@ class Member:
         # Host 0's work for the others. It ends some time after `link` has said goodbye.
         self.hosting: asyncio.Task[None] | None = None
 
-    async def attend(self) -> tuple[Link, list[Finding]]:
-        link = await (self._dial() if self._placement.host_index else self._convene())
+    async def attend(self) -> tuple[Client, list[Finding]]:
+        link = await (self._dial() if self._placement.host_index else self._listen())
         mesh = MeshPorts(self._placement, self._profile.job)
         try:
-            verdict = await self._answer(link, mesh)
+            plan = await self._first_decision(link)
+            client = Client(link)
+            verdict = await self._take_part(client, plan, mesh)
         except LinkDown as down:
             if self.hosting:
                 await self.hosting
@@ -61,29 +65,36 @@ class Member:
             if self.hosting:
                 await self.hosting
             raise RollCallError(verdict.findings, verdict.culprit)
-        return link, verdict.findings
+        return client, verdict.findings
 
-    async def _answer(self, link: Link, mesh: MeshPorts) -> messages.Verdict:
-        while True:
-            match message := await link.receive():
-                case messages.Verdict():
-                    return message
-                case messages.Describe():
-                    link.send(messages.Description(facts=self._profile.describe(message.aspect)))
-                case messages.Listen():
-                    link.send(await mesh.listen())
-                case messages.Dial():
-                    link.send(await mesh.dial(message.ports))
-                case messages.Waiting():
-                    self._tell(message.hosts, message.left_s)
-                case messages.TurnedAway():
-                    raise self._duplicate()
+    async def _first_decision(self, link: Link) -> Any:
+        """The hellos are the first round, and its decision is the plan for the others."""
+        while not isinstance(message := await link.receive(), messages.Decision):
+            if isinstance(message, messages.TurnedAway):
+                raise self._duplicate()
+            if isinstance(message, messages.Waiting):
+                self._tell(message.hosts, message.left_s)
+        return message.value
+
+    async def _take_part(self, client: Client, plan: Any, mesh: MeshPorts) -> messages.Verdict:
+        async def exchange(name: str, value: Any) -> Any:
+            part = messages.Contribution(name=name, op="all", value=value, timeout_s=_ROUND_S)
+            await client.exchange(part, _ROUND_S + CLOSE_S)
+            if name not in client.decisions:
+                client.link.abort(f"it did not answer within {_ROUND_S:g} s")
+                raise LinkDown(client.link.cause)
+            return client.decisions.pop(name)
+
+        for aspect, asked in plan["describe"].items():
+            await exchange(aspect, self._profile.describe(aspect) if asked else {})
+        targets = await exchange("listen", await mesh.listen() if plan["listen"] else [])
+        return messages.Verdict(**await exchange("dial", await mesh.dial(targets)))
 
     async def _dial(self) -> Link:
         port, cause = self._config.roll_call_port, "timed out"
         while (left := self._deadline - self._loop.time()) > 0:
             try:
-                return await asyncio.wait_for(self._knock(), min(max(left, 1), 2 * CONNECT_S))
+                return await asyncio.wait_for(self._handshake(), min(max(left, 1), 2 * CONNECT_S))
             except DIAL_ERRORS as error:
                 cause = describe(error)
             except LinkDown as down:
@@ -94,11 +105,10 @@ class Member:
         raise self._error(
             f"{self._host_0} did not answer the roll call on port {port} within "
             f"{self._config.roll_call_s:g} s: {cause}.",
-            "Start the same command on every host, as `pod` does. If it is running there, "
-            f"allow TCP port {port} to host 0, or raise preflight.roll_call_s.",
+            errors.absence_fix(port),
         )
 
-    async def _knock(self) -> Link:
+    async def _handshake(self) -> Link:
         address = self._placement.hosts[0], self._config.roll_call_port
         _, link = await self._loop.create_connection(Link, *address)
         self._introduce(link)
@@ -107,6 +117,9 @@ class Member:
         except LinkDown:
             answer = None
         if isinstance(answer, messages.Waiting):
+            if answer.protocol != messages.PROTOCOL:
+                found = f"{self._host_0} runs another version of the harness than this host."
+                raise self._error(found, errors.OTHER_VERSION_FIX)
             self._tell(answer.hosts, answer.left_s)
             return link
         if not isinstance(answer, messages.TurnedAway):
@@ -116,7 +129,7 @@ class Member:
         # The other job may yet make way for ours.
         raise LinkDown(f"the job there has another {JOB_VARIABLE} or list of hosts")
 
-    async def _convene(self) -> Link:
+    async def _listen(self) -> Link:
         port = self._config.roll_call_port
         while True:
             try:
@@ -138,21 +151,19 @@ class Member:
         return link
 
     async def _host(self, listener: socket.socket, own_end: socket.socket) -> None:
-        door = Door(self._placement, self._profile, self._deadline)
+        rendezvous = Rendezvous(self._placement, self._profile, self._deadline)
+        arrivals = rendezvous.arrivals
         try:
             with listener:
-                await door.gather(listener, own_end)
-            verdict = await Convener(self._config, self._placement, door).verdict()
-            links = {index: seat.link for index, seat in door.seats.items()}
-            for link in links.values():
-                link.send(verdict)
-            if verdict.culprit:
-                await asyncio.gather(*(link.close() for link in links.values()))
-            else:
-                await Relay(self._placement, links).serve()
+                await rendezvous.admit_hosts(listener, own_end)
+            coordinator = Coordinator({i: arrivals[i].link for i in rendezvous.present()})
+            verdict = await decide_roll_call(self._config, self._placement, rendezvous, coordinator)
+            if not verdict.culprit:
+                await coordinator.serve()
+            await asyncio.gather(*(arrival.link.close() for arrival in arrivals.values()))
         finally:
-            for seat in door.seats.values():
-                seat.link.abort()
+            for arrival in arrivals.values():
+                arrival.link.abort()
 
     def _introduce(self, link: Link) -> None:
         self.link = link
@@ -162,6 +173,7 @@ class Member:
             waited_s=self._loop.time() - self._started,
             failed=self._profile.failure is not None,
             digests=self._profile.digests,
+            protocol=messages.PROTOCOL,
         )
         link.send(hello)
 
@@ -189,4 +201,5 @@ class Member:
         )
 
     def _error(self, found: str, fix: str, host: str = "") -> RollCallError:
-        return RollCallError([Finding(CHECK, "fail", found, WHY, fix)], host or self._host_0)
+        finding = Finding(errors.CHECK, "fail", found, errors.WHY, fix)
+        return RollCallError([finding], host or self._host_0)

@@ -7,14 +7,16 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from harness.findings import Finding
 
+# Raise it when the rounds or their values change.
+PROTOCOL = 2
 # A caller gets this much until it has shown that it belongs to the job.
 HELLO_BYTES = 4096
 # Holds 16,000 characters of any text, however JSON escapes them.
 MESSAGE_BYTES = 256 * 1024
 
-JSON = Any
-HostIndex = Annotated[int, Field(ge=0, lt=2**20)]
-Port = Annotated[int, Field(ge=1, le=65535)]
+# When a round ends. "first": with any host's value. "min": with every host's, or once one of them
+# cannot come. "all": with those of all hosts that are still there.
+Reduction = Literal["first", "min", "all"]
 # Name -> digest of the value, and the value as it may be shown.
 Facts = dict[str, tuple[str, str]]
 
@@ -32,15 +34,16 @@ class Ping(Message):
     pass
 
 
-# The roll call, in order.
+# The handshake. Every version must keep these, so that a host of another one can be told so.
 
 
 class Hello(Message):
     job: str
-    index: HostIndex
+    index: Annotated[int, Field(ge=0, lt=2**20)]
     waited_s: float
     failed: bool
     digests: dict[str, str]
+    protocol: int = 1
 
 
 class TurnedAway(Message):
@@ -48,39 +51,11 @@ class TurnedAway(Message):
 
 
 class Waiting(Message):
-    """Admits a host, and later repeats who is still awaited."""
+    """Host 0 admits a host with this message, and later repeats who is still awaited."""
 
     hosts: str
     left_s: float
-
-
-class Describe(Message):
-    """Asks for what is behind a digest, or with `failure` for the preflight's message."""
-
-    aspect: str
-
-
-class Description(Message):
-    facts: Facts
-
-
-class Listen(Message):
-    pass
-
-
-class Listening(Message):
-    ports: list[Port]
-    # Port -> why it could not be opened.
-    unusable: dict[Port, str]
-
-
-class Dial(Message):
-    ports: dict[HostIndex, list[Port]]
-
-
-class Dialled(Message):
-    # Host, port and cause.
-    failures: list[tuple[HostIndex, Port, str]]
+    protocol: int = 1
 
 
 class Verdict(Message):
@@ -89,40 +64,30 @@ class Verdict(Message):
     culprit: str | None
 
 
-# During the run.
+# The exchange.
 
 
-class Announce(Message):
-    topic: str
-    value: JSON
+class Contribution(Message):
+    """One host's value for the round `name`, which ends `timeout_s` later at the latest."""
 
-
-class Vote(Message):
     name: str
-    # How often this host has used the name before.
-    repeat: int
-    key: list[float]
-    value: JSON
-    timeout_s: float
+    op: Reduction
+    value: Any
+    # What a "min" round compares.
+    key: list[float] = []
+    timeout_s: float = 0
 
 
-class Outcome(Message):
+class Decision(Message):
     name: str
-    repeat: int
-    # The winner, or else the first host that did not vote.
-    index: HostIndex
-    value: JSON = None
-    status: Literal["elected", "late", "left"] = "elected"
-    problem: str = ""
-
-
-class Lost(Message):
-    index: HostIndex
-    cause: str
+    value: Any
 
 
 class Bye(Message):
     """The sender has no more to say. Sent by host 0, it asks for the same in return."""
+
+    # With a cause, the sender counts as lost.
+    cause: str = ""
 
 
 _KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}

@@ -8,9 +8,8 @@ from typing import cast
 
 from harness.findings import Finding
 from harness.placement import Placement
+from harness.pod.rollcall.errors import Judged, host_label, host_labels, listed
 from harness.pod.rollcall.link import CONNECT_S, DIAL_ERRORS, describe, listening_socket
-from harness.pod.rollcall.messages import Dialled, Listening
-from harness.pod.rollcall.names import host_label, host_labels, listed
 from harness.units import plural
 
 CHECK = "mesh.peer_ports"
@@ -18,9 +17,20 @@ CHECK = "mesh.peer_ports"
 PEERS = 7
 _SHOWN = 4
 
+# Each port of a host, and why it could not be opened, or "" if it is open.
+Listening = list[tuple[int, str]]
+# The host, port and cause of each connection that failed.
+Unreachable = list[tuple[int, int, str]]
+
 
 def peers_of(index: int, count: int) -> list[int]:
     return [(index + step) % count for step in range(1, min(PEERS + 1, count))]
+
+
+def targets(index: int, listening: dict[int, Listening]) -> list[tuple[int, int]]:
+    """The hosts and ports that host `index` is to dial."""
+    peers = peers_of(index, len(listening))
+    return [(peer, port) for peer in peers for port, cause in listening[peer] if not cause]
 
 
 class MeshPorts:
@@ -32,12 +42,12 @@ class MeshPorts:
 
     async def listen(self) -> Listening:
         index = self._placement.host_index
-        ports, unusable = [], {}
-        for port in dict.fromkeys(self._placement.mesh_ports):
+        causes = dict.fromkeys(self._placement.mesh_ports, "")
+        for port in causes:
             try:
                 sock = listening_socket(self._placement.hosts[index], port)
             except OSError as error:
-                unusable[port] = describe(error)
+                causes[port] = describe(error)
                 continue
             # Reset, do not close: TIME_WAIT would keep a worker from binding the port.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -45,16 +55,13 @@ class MeshPorts:
                 lambda: _Greeter(self._greeting(index), self._callers), sock=sock
             )
             self._servers.append(server)
-            ports.append(port)
-        return Listening(ports=ports, unusable=unusable)
+        return list(causes.items())
 
-    async def dial(self, ports: dict[int, list[int]]) -> Dialled:
+    async def dial(self, targets: list[tuple[int, int]]) -> Unreachable:
         # With mesh.agreement skipped, host 0 may know of hosts that this one does not.
-        known = range(self._placement.host_count)
-        targets = [(host, port) for host in ports if host in known for port in ports[host]]
-        causes = await asyncio.gather(*(self._try(*target) for target in targets))
-        pairs = zip(targets, causes, strict=True)
-        return Dialled(failures=[(*target, cause) for target, cause in pairs if cause])
+        known = [(host, port) for host, port in targets if host < self._placement.host_count]
+        causes = await asyncio.gather(*(self._try(*target) for target in known))
+        return [(*target, cause) for target, cause in zip(known, causes, strict=True) if cause]
 
     def release(self) -> None:
         for server in self._servers:
@@ -98,20 +105,20 @@ class _Greeter(asyncio.Protocol):
 
 
 def judge_ports(
-    placement: Placement, listening: dict[int, Listening], dialled: dict[int, Dialled]
-) -> tuple[Finding, int | None]:
-    """The finding, and the host at fault."""
+    placement: Placement, listening: dict[int, Listening], dialled: dict[int, Unreachable]
+) -> Judged:
     blame: Counter[int] = Counter()
     problems = []
-    for host, answer in listening.items():
-        for port, cause in answer.unusable.items():
+    tried = [(host, port, cause) for host in listening for port, cause in listening[host]]
+    for host, port, cause in tried:
+        if cause:
             problems.append(f"{host_label(placement, host)} cannot open mesh port {port} ({cause})")
             blame[host] += len(listening) * PEERS
     fixes = ["End the program that holds the port; `ss -ltnp` names it."] if problems else []
 
     blocked: dict[tuple[int, str], list[tuple[int, int]]] = defaultdict(list)
-    for caller, report in dialled.items():
-        for host, port, cause in report.failures:
+    for caller, failures in dialled.items():
+        for host, port, cause in failures:
             blocked[host, cause].append((caller, port))
             # A host that reaches nobody is at fault; between just two, suspect the one dialled.
             blame.update({host: 3, caller: 2})
@@ -122,7 +129,7 @@ def judge_ports(
             f"{host_label(placement, host)} cannot be reached from "
             f"{host_labels(placement, callers)}: {cause}"
         )
-    offered = sorted({port for answer in listening.values() for port in answer.ports})
+    offered = sorted(port for _, port, cause in tried if not cause)
     if blocked:
         fixes.append(
             f"Allow TCP ports {offered[0]}-{offered[-1]} between the hosts, in the network's "
@@ -135,6 +142,6 @@ def judge_ports(
         return Finding(CHECK, "fail", found, why, " ".join(fixes)), blame.most_common(1)[0][0]
     if not offered:
         return Finding(CHECK, "skip", "The workers of this run have no fixed mesh ports."), None
-    total = plural(sum(len(answer.ports) for answer in listening.values()), "mesh port")
+    total = plural(len(offered), "mesh port")
     peers = plural(len(peers_of(0, len(listening))), "other host")
     return Finding(CHECK, "ok", f"{total} answered, each to {peers}."), None

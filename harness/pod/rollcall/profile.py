@@ -33,11 +33,11 @@ class Profile:
     failure: str | None
 
     def describe(self, aspect: str) -> Facts:
-        """As many facts as one message holds."""
+        """As many facts as one message holds, or for `failure` the preflight's message."""
         if aspect == "failure":
             return {aspect: ("", self.failure or "")}
-        described, room = {}, MESSAGE_BYTES - 100
-        for name, fact in self.facts.get(aspect, {}).items():
+        described, room = {}, MESSAGE_BYTES - 200
+        for name, fact in self.facts[aspect].items():
             room -= len(json.dumps([name, fact]))
             if room < 0:
                 break

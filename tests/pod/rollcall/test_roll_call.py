@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import time
 
@@ -5,6 +6,7 @@ import pytest
 
 from harness.config.job import RecipeSpec
 from harness.errors import PreflightError
+from harness.pod.rollcall import member, ports
 from tests.pod.rollcall.pods import ENVIRONMENT, Pod, common_error, statuses
 from tests.support import eventually
 
@@ -136,6 +138,22 @@ def test_a_failed_host_says_whom_it_waits_for_and_stops_all(failed, capsys):
     assert error.message.startswith(f"The preflight failed on {error.host}:\nNo chips.")
 
 
+@pytest.mark.parametrize(
+    ("pause_s", "cause"), [(3, "it did not answer within 1 s"), (0, "it sent something that is")]
+)
+def test_a_host_without_a_valid_value_in_a_round_is_named(monkeypatch, pause_s, cause):
+    async def listen(mesh):
+        if mesh._placement.host_index == 2:
+            return await asyncio.sleep(pause_s, "no list")
+        return []
+
+    monkeypatch.setattr(ports.MeshPorts, "listen", listen)
+    monkeypatch.setattr(member, "_ROUND_S", 1)
+    with Pod(3) as pod:
+        error = common_error(pod.start_all()[:2])
+    assert error.message.startswith(f"host 2 (127.0.0.3) vanished during the roll call: {cause}")
+
+
 def test_a_mesh_port_in_use_is_named():
     with Pod(3) as pod, socket.create_server((pod.hosts[1], pod.mesh_ports[1])):
         error = common_error(pod.start_all())
@@ -145,6 +163,6 @@ def test_a_mesh_port_in_use_is_named():
 
 def test_a_roll_call_port_in_use_is_named():
     with Pod(2, wait_s=0.3) as pod, socket.create_server((pod.hosts[0], pod.port)):
-        convener, member = (future.exception().message for future in pod.start_all())
-    assert f"cannot open port {pod.port} for the roll call: address already in use" in convener
+        host_0, member = (future.exception().message for future in pod.start_all())
+    assert f"cannot open port {pod.port} for the roll call: address already in use" in host_0
     assert member.startswith("host 0 (127.0.0.1) did not answer")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.pod.rollcall import door, messages
+from harness.pod.rollcall import messages, profile, rendezvous
 from tests.pod.rollcall.pods import Pod, common_error, statuses
 
 HELLO = {"roll_call": "Hello", "job": "", "index": 1, "waited_s": 0, "failed": True, "digests": {}}
@@ -42,7 +42,7 @@ def test_stray_clients_neither_pass_nor_disturb():
             socket.create_connection((pod.hosts[0], pod.port))
 
 
-def test_a_host_of_another_job_does_not_take_a_seat(monkeypatch):
+def test_a_host_of_another_job_is_not_admitted(monkeypatch):
     with Pod(2) as pod:
         monkeypatch.setenv("HARNESS_JOB_ID", "ours")
         first = pod.start(0)
@@ -63,7 +63,7 @@ def test_without_an_id_the_list_of_hosts_tells_jobs_apart():
 
 @pytest.mark.parametrize(("count", "stale_keys"), [(3, {}), (2, {"seed": 1})])
 def test_without_an_id_a_host_left_from_an_earlier_start_gives_way(count, stale_keys, monkeypatch):
-    monkeypatch.setattr(door, "SUCCESSOR_S", 3)
+    monkeypatch.setattr(rendezvous, "SUCCESSOR_S", 3)
     with Pod(count) as pod:
         stale, first = pod.start(1, keys=stale_keys), pod.start(0)
         pod.connect().close()
@@ -72,6 +72,33 @@ def test_without_an_id_a_host_left_from_an_earlier_start_gives_way(count, stale_
         assert "this one gave way" in stale.exception().message
         futures = [first, fresh, *(pod.start(index) for index in range(2, count))]
         assert {statuses(future.result())["agreement"] for future in futures} == {"ok"}
+
+
+def next_message(lines):
+    return next(keys for keys in map(json.loads, lines) if keys["roll_call"] != "Ping")
+
+
+def test_a_host_of_the_first_protocol_gets_the_verdict_that_names_it(monkeypatch):
+    monkeypatch.setenv("HARNESS_JOB_ID", "ours")
+    with Pod(3) as pod:
+        futures = [pod.start(0), pod.start(2)]
+        with pod.connect() as old, old.makefile() as lines:
+            hello = {**HELLO, "job": profile._digest("ours"), "failed": False}
+            old.sendall(json.dumps(hello).encode() + b"\n")
+            while (told := next_message(lines))["roll_call"] == "Waiting":
+                pass
+        error = common_error(futures)
+    assert error.message.startswith("Another version of the harness than host 0's runs on host 1")
+    assert (told["roll_call"], told["culprit"]) == ("Verdict", "host 1 (127.0.0.2)")
+    assert told["findings"][0]["found"] == error.findings[0].found
+
+
+def test_a_host_0_of_the_first_protocol_is_named():
+    with Pod(2) as pod, socket.create_server((pod.hosts[0], pod.port)) as old:
+        member = pod.start(1)
+        with old.accept()[0] as link:
+            link.sendall(b'{"roll_call":"Waiting","hosts":"","left_s":0}\n')
+            assert "(127.0.0.1) runs another version of the harness" in member.exception().message
 
 
 JSON = st.recursive(

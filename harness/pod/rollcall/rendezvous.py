@@ -1,4 +1,4 @@
-"""Host 0's port: admits the hosts of this job, and keeps everyone else from mattering."""
+"""The rendezvous at host 0's port admits the hosts of this job, and turns all others away."""
 
 import asyncio
 import resource
@@ -7,15 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from harness.placement import Placement
+from harness.pod.rollcall.errors import host_labels
 from harness.pod.rollcall.link import CONNECT_S, Link, LinkDown
 from harness.pod.rollcall.messages import (
     HELLO_BYTES,
     MESSAGE_BYTES,
+    PROTOCOL,
     Hello,
     TurnedAway,
     Waiting,
 )
-from harness.pod.rollcall.names import host_labels
 from harness.pod.rollcall.profile import Profile
 
 _STRANGERS = 128
@@ -26,16 +27,16 @@ SUCCESSOR_S = 2.0
 
 
 @dataclass(frozen=True)
-class Seat:
+class Arrival:
     link: Link
     hello: Hello
     # On host 0's clock, so that the hosts' clocks need not agree.
     started: float
 
 
-class Door:
+class Rendezvous:
     def __init__(self, placement: Placement, profile: Profile, deadline: float) -> None:
-        self.seats: dict[int, Seat] = {}
+        self.arrivals: dict[int, Arrival] = {}
         # Indices that a host of another job claimed, and that two hosts of this one did.
         self.foreign: set[int] = set()
         self.contested: set[int] = set()
@@ -48,13 +49,24 @@ class Door:
         self._open = True
 
     def absent(self) -> list[int]:
-        return [index for index in range(self._placement.host_count) if index not in self.seats]
+        return [index for index in range(self._placement.host_count) if index not in self.arrivals]
 
-    async def gather(self, listener: socket.socket, own_end: socket.socket) -> None:
+    def other_version(self) -> list[int]:
+        return sorted(i for i, each in self.arrivals.items() if each.hello.protocol != PROTOCOL)
+
+    def present(self) -> dict[int, Hello]:
+        """The hosts that can take part in a round."""
+        return {
+            index: each.hello
+            for index, each in self.arrivals.items()
+            if each.hello.protocol == PROTOCOL and not each.link.closed.is_set()
+        }
+
+    async def admit_hosts(self, listener: socket.socket, own_end: socket.socket) -> None:
         """Until every host has answered, or the deadline. The port is free again afterwards."""
         _allow_open_files(4 * (self._placement.host_count + _STRANGERS))
         await self._loop.connect_accepted_socket(self._new_link, own_end)
-        # Host 0 takes its own seat before anyone else can.
+        # Host 0 is admitted before anyone else can claim its index.
         await asyncio.gather(*self._strangers.values())
         server = await self._loop.create_server(
             self._new_link, sock=listener, backlog=max(self._placement.host_count, _STRANGERS)
@@ -66,10 +78,10 @@ class Door:
                     await asyncio.wait_for(self._full.wait(), min(pause, left))
                 if not self._full.is_set() and pause < left:
                     waiting = self._waiting()
-                    for seat in self.seats.values():
-                        seat.link.send(waiting)
+                    for arrival in self.arrivals.values():
+                        arrival.link.send(waiting)
                 pause = _REMIND_S[1]
-            doubtful = not all(self._fits(seat) for seat in self.seats.values())
+            doubtful = not all(self._fits(arrival) for arrival in self.arrivals.values())
             if self._full.is_set() and doubtful and not self._profile.has_job_id:
                 await asyncio.sleep(SUCCESSOR_S)
         finally:
@@ -94,49 +106,52 @@ class Door:
 
     async def _admit(self, link: Link) -> None:
         try:
-            hello = await link.expect(Hello, CONNECT_S)
-            loser = self._seat(Seat(link, hello, self._loop.time() - hello.waited_s))
+            hello = await asyncio.wait_for(link.receive(), CONNECT_S)
+            if not isinstance(hello, Hello):
+                raise LinkDown
+            loser = self._register(Arrival(link, hello, self._loop.time() - hello.waited_s))
             if loser is not link:
                 self._strangers.pop(link, None)
             if loser:
                 await loser.close()
-        except LinkDown:
-            pass
+        except (LinkDown, asyncio.TimeoutError):
+            link.abort()
         finally:
             self._strangers.pop(link, None)
 
-    def _seat(self, seat: Seat) -> Link | None:
-        """Returns the link that has no seat now, if there is one."""
-        index, count = seat.hello.index, self._placement.host_count
+    def _register(self, arrival: Arrival) -> Link | None:
+        """Returns the link that is not admitted now, if there is one."""
+        index, count = arrival.hello.index, self._placement.host_count
         if not self._open:
-            return seat.link
-        if seat.hello.job != self._profile.job or index >= count:
+            return arrival.link
+        if arrival.hello.job != self._profile.job or index >= count:
             self.foreign.add(min(index, count))
-            seat.link.send(TurnedAway(reason="other job"))
-            return seat.link
-        loser = self.seats.get(index)
+            arrival.link.send(TurnedAway(reason="other job"))
+            return arrival.link
+        loser = self.arrivals.get(index)
         if loser and not loser.link.closed.is_set():
             self.contested.add(index)
-            if index == 0 or (self._fits(loser), loser.started) > (self._fits(seat), seat.started):
-                seat.link.send(TurnedAway(reason="duplicate"))
-                return seat.link
+            held, claim = ((self._fits(each), each.started) for each in (loser, arrival))
+            if index == 0 or held > claim:
+                arrival.link.send(TurnedAway(reason="duplicate"))
+                return arrival.link
             loser.link.send(TurnedAway(reason="duplicate"))
-        seat.link.limit = MESSAGE_BYTES
-        self.seats[index] = seat
-        if len(self.seats) == count:
+        arrival.link.limit = MESSAGE_BYTES
+        self.arrivals[index] = arrival
+        if len(self.arrivals) == count:
             self._full.set()
         # Naming the absent takes a pass over all hosts, so only a host that must tell its user now
         # gets the names.
-        seat.link.send(self._waiting() if seat.hello.failed else Waiting(hosts="", left_s=0))
+        arrival.link.send(self._waiting(named=arrival.hello.failed))
         return loser.link if loser else None
 
-    def _fits(self, seat: Seat) -> bool:
-        hello = seat.hello
-        return hello.digests == self._profile.digests and not seat.link.closed.is_set()
+    def _fits(self, arrival: Arrival) -> bool:
+        return arrival.hello.digests == self._profile.digests and not arrival.link.closed.is_set()
 
-    def _waiting(self) -> Waiting:
-        hosts = host_labels(self._placement, self.absent())
-        return Waiting(hosts=hosts, left_s=self._deadline - self._loop.time())
+    def _waiting(self, named: bool = True) -> Waiting:
+        hosts = host_labels(self._placement, self.absent()) if named else ""
+        left_s = round(self._deadline - self._loop.time(), 1)
+        return Waiting(hosts=hosts, left_s=left_s, protocol=PROTOCOL)
 
 
 def _allow_open_files(count: int) -> None:
