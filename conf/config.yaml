@@ -17,7 +17,7 @@ runtime:
 preflight:
   probe: true         # false: static checks only
   probe_s: 180        # deadline for importing torch_xla, and again for the probe's collectives
-  skip: []            # check ids to pass over
+  skip: []            # check ids to skip
   services: []        # URLs or host:port that must answer first
   pins: null          # a constraints file that the installed versions must match
   sysroot: null       # read sys/, dev/ and proc/ under this folder; implies no probe

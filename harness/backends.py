@@ -15,6 +15,8 @@ class Backend:
     packages: tuple[str, ...]
     # The values of `runtime.device` that it can run on.
     devices: tuple[str, ...]
+    # What `result.json` calls the layer that starts its devices.
+    runtime: str
     # For messages. `{mode}` stands for `runtime.mode`.
     label: str
     # Whether each CPU device is a process of its own. Only then can a CPU job span hosts.
@@ -33,6 +35,7 @@ XLA = Backend(
     module="harness.runtime.xla.spawn",
     packages=("torch", "torch_xla"),
     devices=("tpu", "cpu"),
+    runtime="pjrt",
     label="XLA, {mode}",
     process_per_cpu_device=False,
     shards_tensors=True,
@@ -43,6 +46,7 @@ EAGER = Backend(
     module="harness.runtime.eager",
     packages=("torch",),
     devices=("cpu",),
+    runtime="eager",
     label="eager, a process per device",
     process_per_cpu_device=True,
     shards_tensors=False,

@@ -27,6 +27,9 @@ MOVED = {
     "harness.launch.pod": "harness.pod",
     "harness.launch.pod.job": "harness.pod.command",
     **_each("harness.launch", "harness.runtime", "channel keeper process_tree stacks"),
+    "harness.preflight.checks.base:Case": "harness.preflight.checks.base:CheckCase",
+    "harness.preflight.facts.chips:Generation": "harness.preflight.facts.chips:ChipGeneration",
+    "harness.preflight.facts.resources:Limit": "harness.preflight.facts.resources:ResourceLimit",
     "harness.preflight.findings": "harness.findings",
     "harness.preflight.logs": "harness.explain",
     "harness.preflight.rollcall": "harness.pod.rollcall",
@@ -59,8 +62,7 @@ MOVED = {
     **_each(
         "harness.serving",
         "harness.serving.front",
-        "checks completion dispatcher http metrics queues request self_check "
-        "server service text",
+        "checks completion dispatcher http metrics queues request self_check server service text",
     ),
     "harness.training.checkpoint": "harness.checkpoint",
     "harness.training.checkpoint.planning": "harness.launch.resume",

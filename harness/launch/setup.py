@@ -12,14 +12,13 @@ from harness.findings import Finding
 from harness.job import Job
 from harness.pod.peers import Peers
 from harness.preflight import report
+from harness.preflight.catalogue import PROBE_IDS
 from harness.preflight.static import Examination
 from harness.result import Result
 
 if TYPE_CHECKING:
     from harness.launch.launcher import Launcher
     from harness.launch.supervisor import Supervisor
-
-_PROBE_IDS = ("probe.import", "probe.numpy", "probe.devices", "probe.collectives")
 
 
 class Setup(ExitStack):
@@ -64,7 +63,7 @@ class Setup(ExitStack):
 
     def probe(self) -> None:
         preflight = self.config.preflight
-        skipped = report.apply_skips([Finding(i, "ok", "") for i in _PROBE_IDS], preflight.skip)
+        skipped = report.apply_skips([Finding(i, "ok", "") for i in PROBE_IDS], preflight.skip)
         if preflight.sysroot or not preflight.probe or all(f.status == "skip" for f in skipped):
             self._skip_probe("preflight.sysroot is set" if preflight.sysroot else "not asked for")
             return
@@ -109,7 +108,7 @@ class Setup(ExitStack):
 
     def _skip_probe(self, reason: str) -> None:
         done = {finding.id for finding in self._result.preflight}
-        self._result.preflight += [Finding(i, "skip", reason) for i in _PROBE_IDS if i not in done]
+        self._result.preflight += [Finding(i, "skip", reason) for i in PROBE_IDS if i not in done]
 
 
 @contextmanager

@@ -4,16 +4,17 @@ import json
 import re
 from typing import Any
 
+from harness.backends import BACKENDS
 from harness.config.job import JobConfig
 from harness.explain.diagnosis import diagnose_text
 from harness.findings import Finding
+from harness.preflight.catalogue import PROBE_IDS
 from harness.preflight.child import Outcome, run_child
 from harness.preflight.placing import on_xrt
 from harness.preflight.standalone import probe
 from harness.preflight.static import Examination
 from harness.units import plural
 
-_IDS = ("probe.import", "probe.numpy", "probe.devices", "probe.collectives")
 _DOUBLED = [0.0, 2.0, 4.0, 6.0]
 _NO_COLLECTIVES = "they need the harness's launcher: install the harness in that environment"
 # An exception's last line, or a fatal line of XLA's log.
@@ -25,7 +26,7 @@ _ERROR_LINE = re.compile(
 def probe_interpreter(config: JobConfig, examination: Examination) -> list[Finding]:
     if reason := _reason_not_to(config, examination):
         return skipped(reason)
-    stages = ["xla" if config.runtime.backend == "xla" else "torch", "numpy"]
+    stages = ["xla" if _imports_xla(config) else "torch", "numpy"]
     untried = _reason_to_leave_devices(config, examination)
     stages += [] if untried else ["devices"]
     command = [examination.facts.python.executable, probe.__file__, *stages]
@@ -34,12 +35,13 @@ def probe_interpreter(config: JobConfig, examination: Examination) -> list[Findi
     lines = re.findall(f"^{probe.MARK}(.*)", outcome.text, re.MULTILINE)
     findings = [
         _judge(check, json.loads(line), config, examination)
-        for check, line in zip(_IDS, lines, strict=False)
+        for check, line in zip(PROBE_IDS, lines, strict=False)
     ]
     if len(findings) < len(stages):
-        findings.append(_failure(_IDS[len(findings)], outcome, config))
+        findings.append(_failure(PROBE_IDS[len(findings)], outcome, config))
         return findings + [
-            Finding(check, "skip", f"{findings[-1].id} failed") for check in _IDS[len(findings) :]
+            Finding(check, "skip", f"{findings[-1].id} failed")
+            for check in PROBE_IDS[len(findings) :]
         ]
     if outcome.code != 0:
         findings[-1] = _failure(findings[-1].id, outcome, config)
@@ -49,7 +51,11 @@ def probe_interpreter(config: JobConfig, examination: Examination) -> list[Findi
 
 
 def skipped(reason: str) -> list[Finding]:
-    return [Finding(check, "skip", reason) for check in _IDS]
+    return [Finding(check, "skip", reason) for check in PROBE_IDS]
+
+
+def _imports_xla(config: JobConfig) -> bool:
+    return "torch_xla" in BACKENDS[config.runtime.backend].packages
 
 
 def _reason_not_to(config: JobConfig, examination: Examination) -> str | None:
@@ -64,8 +70,8 @@ def _reason_not_to(config: JobConfig, examination: Examination) -> str | None:
 
 def _reason_to_leave_devices(config: JobConfig, examination: Examination) -> str | None:
     facts = examination.facts
-    if config.runtime.backend == "eager":
-        return "the eager backend has no XLA devices"
+    if not _imports_xla(config):
+        return f"the {config.runtime.backend} backend has no XLA devices"
     if on_xrt(config, facts):
         among_others = "XRT_MESH_SERVICE_ADDRESS" in facts.env
     else:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from harness.backends import BACKENDS
 from harness.config.job import JobConfig
 from harness.placement import Placement
 from harness.preflight.facts.host import Facts
@@ -10,8 +11,7 @@ from harness.preflight.topology import count_chips, grid_size
 from harness.preflight.xrt import selects_xrt
 from harness.units import plural
 
-# torch_xla gives each process the next port from here. Without one, libtpu takes its own.
-FIRST_PROCESS_PORT = 8476
+# What libtpu takes when its process is given no port.
 SLICE_BUILDER_PORT = 8471
 
 
@@ -25,7 +25,9 @@ def place(config: JobConfig, facts: Facts) -> Placement:
 
 
 def on_xrt(config: JobConfig, facts: Facts) -> bool:
-    return config.runtime.backend == "xla" and selects_xrt(facts.build, facts.env)
+    return "torch_xla" in BACKENDS[config.runtime.backend].packages and selects_xrt(
+        facts.build, facts.env
+    )
 
 
 def limited_to_one_chip(facts: Facts) -> bool:
@@ -38,8 +40,8 @@ def _choose_device(config: JobConfig, facts: Facts) -> tuple[bool, str]:
     runtime = config.runtime
     if runtime.device != "auto":
         return runtime.device == "tpu", f"runtime.device={runtime.device}"
-    if runtime.backend == "eager":
-        return False, "the eager backend runs on the CPU only"
+    if "tpu" not in BACKENDS[runtime.backend].devices:
+        return False, f"the {runtime.backend} backend runs on the CPU only"
     if chosen := facts.env.get("PJRT_DEVICE"):
         return chosen.strip().upper().startswith("TPU"), f"PJRT_DEVICE={chosen}"
     if on_xrt(config, facts) and facts.xrt.source:
@@ -59,16 +61,16 @@ def _hosts(facts: Facts) -> tuple[tuple[str, ...], int]:
 
 def _on_cpu(config: JobConfig, facts: Facts, reason: str) -> Placement:
     runtime = config.runtime
-    eager = runtime.backend == "eager"
+    separate = BACKENDS[runtime.backend].process_per_cpu_device
     in_slice = facts.topology and facts.topology.size and (facts.chips or runtime.device == "cpu")
-    hosts, index = ((), 0) if in_slice and not eager else _hosts(facts)
+    hosts, index = ((), 0) if in_slice and not separate else _hosts(facts)
     count = len(hosts) or 1
     devices = max(runtime.devices or count, count)
     return Placement(
         device="cpu",
         reason=reason,
         devices=devices,
-        processes=devices // count if eager else 1,
+        processes=devices // count if separate else 1,
         hosts=hosts,
         host_index=index,
         mesh_ports=(config.preflight.roll_call_port + 1,) if hosts and index == 0 else (),
@@ -116,7 +118,8 @@ def _on_tpu(config: JobConfig, facts: Facts, reason: str) -> Placement:
     facts = facts.without(single.dropped_variables)
     hosts, index = _hosts(facts)
     if config.runtime.mode == "replicas":
-        ports = tuple(range(FIRST_PROCESS_PORT, FIRST_PROCESS_PORT + layout.processes_per_host))
+        first = BACKENDS[config.runtime.backend].first_tpu_port
+        ports = tuple(range(first, first + layout.processes_per_host)) if first else ()
     else:
         ports = (process_port(facts.env, index) or SLICE_BUILDER_PORT,) if hosts else ()
     return replace(

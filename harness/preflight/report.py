@@ -19,7 +19,7 @@ _INDENT = " " * 6
 # The message of a failure travels between hosts, so it is bounded.
 _LONGEST_PART = 600
 _MOST_NAMED = 8
-_PASSED_OVER = "passed over by preflight.skip: "
+_SKIPPED = "skipped by preflight.skip: "
 
 
 def apply_skips(findings: list[Finding], skip: list[str]) -> list[Finding]:
@@ -31,13 +31,13 @@ def apply_skips(findings: list[Finding], skip: list[str]) -> list[Finding]:
         if name not in known and not name.startswith("recipe."):
             raise ConfigError(f"preflight.skip: no check is named '{name}'. {suggest(name, known)}")
     return [
-        _pass_over(finding) if names & {finding.id, finding.id.partition(".")[0]} else finding
+        _skipped(finding) if names & {finding.id, finding.id.partition(".")[0]} else finding
         for finding in findings
     ]
 
 
-def _pass_over(finding: Finding) -> Finding:
-    found = _PASSED_OVER + finding.found.removeprefix(_PASSED_OVER)
+def _skipped(finding: Finding) -> Finding:
+    found = _SKIPPED + finding.found.removeprefix(_SKIPPED)
     return replace(finding, status="skip", found=found, why="", fix="")
 
 

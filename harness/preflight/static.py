@@ -9,7 +9,7 @@ from harness.config.job import JobConfig, Needs
 from harness.findings import Finding
 from harness.placement import Placement
 from harness.preflight.catalogue import STATIC_CHECKS
-from harness.preflight.checks.base import Case
+from harness.preflight.checks.base import CheckCase
 from harness.preflight.facts.host import Claims, Facts, gather, gather_claims
 from harness.preflight.pins import read_pins
 from harness.preflight.placing import place
@@ -65,7 +65,7 @@ def judge(
     for_doctor: bool,
 ) -> Examination:
     """Run the static checks. They look at nothing on this machine but the file of pins."""
-    case = Case(
+    case = CheckCase(
         config=config,
         facts=facts.without(placement.dropped_variables),
         placement=placement,
@@ -82,7 +82,7 @@ def judge(
     )
 
 
-def _environment(case: Case) -> dict[str, Any]:
+def _environment(case: CheckCase) -> dict[str, Any]:
     facts, placement = case.facts, case.placement
     names = dict.fromkeys((*_RECORDED_PACKAGES, *case.needs.packages))
     packages = {name: facts.package(name) for name in names}
@@ -94,7 +94,7 @@ def _environment(case: Case) -> dict[str, Any]:
         "revisions": facts.revisions,
         "glibc": facts.python.glibc,
         "host": facts.host,
-        "runtime": "xrt" if case.on_xrt else "pjrt" if case.on_xla else "eager",
+        "runtime": "xrt" if case.on_xrt else case.backend.runtime,
         "device": placement.device,
         "chip": placement.chip,
         "accelerator_type": facts.topology.accelerator.text if facts.topology else None,

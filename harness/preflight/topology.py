@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
 
-from harness.preflight.facts.chips import GENERATIONS, Chip, Generation
+from harness.preflight.facts.chips import GENERATIONS, Chip, ChipGeneration
 from harness.preflight.facts.metadata import Metadata
 
 _TYPE_NAMES = {"v5litepod": "v5e", "v5lite": "v5e", "v5": "v5p", "tpu7x": "7x", "v7x": "7x"}
@@ -59,7 +59,7 @@ class Topology:
     roster: Roster
 
     @property
-    def generation(self) -> Generation | None:
+    def generation(self) -> ChipGeneration | None:
         name = (self.accelerator.text or "").partition("-")[0]
         return GENERATIONS.get(_TYPE_NAMES.get(name, name))
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from harness.backends import BACKENDS
 from harness.config.job import JobConfig, Needs
 from harness.errors import InputError
 from harness.findings import Finding, Status
@@ -106,7 +107,8 @@ class _ModelChecks:
 
     def split(self) -> Finding:
         model, devices = self.model, self.placement.devices
-        if self.config.runtime.backend == "eager" and devices > 1 and not self.spec.plan_for:
+        shards = BACKENDS[self.config.runtime.backend].shards_tensors
+        if not shards and devices > 1 and not self.spec.plan_for:
             found = f"runtime.backend=eager on {devices} devices"
             fix = "Use runtime.devices=1, or runtime.backend=xla"
             return Finding("recipe.split", "fail", found, "Only XLA shards the model.", fix)

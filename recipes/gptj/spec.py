@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
+from harness.backends import BACKENDS
 from harness.config.job import JobConfig, Needs, RecipeSpec
 from harness.config.schema import Count, Dtype, RuntimeConfig, Text
 from harness.errors import ConfigError
@@ -73,7 +74,7 @@ class GptjSpec(RecipeSpec):
         return model_needs(self, config, placement)
 
     def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
-        if config.runtime.backend == "xla" and config.runtime.mode != "spmd":
+        if BACKENDS[config.runtime.backend].shards_tensors and config.runtime.mode != "spmd":
             raise ConfigError(f"{self.name} always runs in spmd mode. Leave runtime.mode out.")
         return [*check_serve(config), *model_findings(self, config, placement)]
 

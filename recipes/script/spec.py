@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from harness.backends import BACKENDS
 from harness.config.errors import suggest
 from harness.config.job import JobConfig, Needs, RecipeSpec
 from harness.config.schema import Text
@@ -90,7 +91,7 @@ class ScriptSpec(RecipeSpec):
         return ast.parse(self.file.read_bytes(), str(self.file))
 
     def _problem(self, config: JobConfig) -> tuple[str, str] | None:
-        if config.runtime.backend != "xla":
+        if "torch_xla" not in BACKENDS[config.runtime.backend].packages:
             return "a script calls torch_xla itself", "leave out runtime.backend=eager"
         try:
             tree = self._parse()

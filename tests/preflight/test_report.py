@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 from harness.errors import ConfigError
 from harness.findings import Finding
 from harness.preflight import report
+from harness.preflight.catalogue import DESCRIPTIONS, GROUPS
 from tests.support import ROOT
 
 FINDINGS = [
@@ -29,6 +31,14 @@ def test_skips(skip, statuses):
     once = report.apply_skips(FINDINGS, skip)
     assert [finding.status for finding in once] == statuses.split()
     assert report.apply_skips(once, skip) == once
+
+
+def test_every_id_in_the_source_is_registered_and_can_be_skipped():
+    spelled = re.compile(rf'(?:Finding\(\s*|\b_?(?:ID|CHECK)\w* = )"((?:{"|".join(GROUPS)})\.\w+)"')
+    sources = [path for top in ("harness", "recipes") for path in (ROOT / top).rglob("*.py")]
+    ids = {id for path in sources for id in spelled.findall(path.read_text())}
+    assert {"services.exposure", "recipe.plan"} <= ids <= set(DESCRIPTIONS)
+    assert report.apply_skips([], sorted(ids)) == []
 
 
 def test_an_unknown_id_gets_the_nearest_one():

@@ -91,7 +91,8 @@ def describe(thing):
         members |= dict.fromkeys(assigned, "...")
         for name in vars(base).keys() - dir(BaseModel):
             value = getattr(base, name, ...)
-            members[name] = f"def {signature(value)}" if inspect.isroutine(value) else _shown(value)
+            is_method = inspect.isroutine(value) and callable(value)
+            members[name] = f"def {signature(value)}" if is_method else _shown(value)
     described = {
         "members": {name: members[name] for name in sorted(members) if name[0] != "_"},
         "bases": [f"{b.__module__}:{b.__name__}" for b in thing.__bases__ if _can_be_caught(b)],
@@ -155,9 +156,10 @@ def _keys(config_name, *overrides):
 
 def offered():
     """Sets of words, to which a later version may only add."""
+    from harness.serving.http.app import create_app
+
     from harness.cli import COMMANDS
     from harness.qualify.config import Case, Suite
-    from harness.serving.http.app import create_app
 
     words = {f"command {name}": _keys(config) for name, config in COMMANDS.items()}
     for path in sorted((CHECKOUT / "conf" / "recipe").glob("*.yaml")):

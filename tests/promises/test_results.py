@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from harness.training.checkpoint.manifest import Manifest, config_differences, identity_of
 
 from harness.preflight.pins import read_pins
 from harness.qualify.stored import read_baseline
-from harness.training.checkpoint.manifest import Manifest, config_differences, identity_of
 from recipes.dlrm.spec import DlrmSpec, Model
 from tests.jobs import EAGER, config_of, devices
 from tests.support import run_harness

@@ -23,7 +23,7 @@ from harness.preflight.facts.metadata import Metadata
 from harness.preflight.facts.network import Answer, Endpoint, HostName
 from harness.preflight.facts.packages import Package
 from harness.preflight.facts.processes import Process
-from harness.preflight.facts.resources import Disk, Limit, Memory
+from harness.preflight.facts.resources import Disk, Memory, ResourceLimit
 from harness.preflight.xrt import parse_xrt
 from harness.redact import redact_json
 
@@ -96,8 +96,8 @@ class Capture(BaseModel):
     huge_pages: str | None
     shared_memory: Disk | None
     log_folder: Disk | None
-    open_files: Limit
-    locked_memory: Limit
+    open_files: ResourceLimit
+    locked_memory: ResourceLimit
     services: list[Dialled] = []
     xrt_endpoints: list[Dialled] = []
     host_name: HostName | None = None

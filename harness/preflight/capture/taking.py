@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from packaging.markers import default_environment
 
+from harness.backends import XLA
 from harness.config.job import JobConfig
 from harness.preflight.capture.format import Capture, Dialled, Holder, StoredChip, StoredRecipe
 from harness.preflight.capture.sharing import shared_metadata, shared_package, shared_variables
 from harness.preflight.facts.host import gather_claims
 from harness.preflight.facts.processes import Process
 from harness.preflight.inherited import process_port
-from harness.preflight.placing import FIRST_PROCESS_PORT, SLICE_BUILDER_PORT
+from harness.preflight.placing import SLICE_BUILDER_PORT
 from harness.preflight.static import Examination
 from harness.redact import redact_json
 
@@ -69,7 +70,7 @@ def _listeners(config: JobConfig, examination: Examination) -> dict[int, Process
     """Also on the ports of the other modes, which the capture may be judged for."""
     facts, placement = examination.facts, examination.placement
     ports = (
-        *range(FIRST_PROCESS_PORT, FIRST_PROCESS_PORT + len(facts.chips)),
+        *range(XLA.first_tpu_port, XLA.first_tpu_port + len(facts.chips)),
         process_port(facts.env, placement.host_index) or SLICE_BUILDER_PORT,
         min(config.preflight.roll_call_port + 1, 65535),
     )

@@ -1,1 +1,1 @@
-"""The static checks: pure functions from a `Case` to verdicts. `catalogue` lists them."""
+"""The static checks: pure functions from a `CheckCase` to verdicts. `catalogue` lists them."""

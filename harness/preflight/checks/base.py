@@ -8,6 +8,7 @@ from functools import cached_property
 
 from packaging.utils import canonicalize_name
 
+from harness.backends import BACKENDS, Backend
 from harness.config.job import JobConfig, Needs
 from harness.findings import Finding
 from harness.placement import Placement
@@ -20,7 +21,7 @@ Findings = Iterator[Finding]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Case:
+class CheckCase:
     config: JobConfig
     # As the workers will see the host, so without the placement's dropped variables.
     facts: Facts
@@ -38,12 +39,12 @@ class Case:
         return self.facts.env
 
     @property
-    def on_xla(self) -> bool:
-        return self.config.runtime.backend == "xla"
+    def backend(self) -> Backend:
+        return BACKENDS[self.config.runtime.backend]
 
     @property
     def on_tpu(self) -> bool:
-        return self.on_xla and self.placement.device == "tpu"
+        return self.placement.device == "tpu"
 
     @property
     def on_xrt(self) -> bool:
@@ -61,9 +62,13 @@ class Case:
     @cached_property
     def imported(self) -> set[str]:
         """The distributions that the workers import, with all that those require."""
-        roots = ["torch", "numpy", *["torch-xla"] * self.on_xla, *self.needs.packages]
+        roots = [*map(canonicalize_name, self.backend.packages), "numpy", *self.needs.packages]
         required = demands(self.facts.installed, self.facts.python.markers, roots)
         return {*map(canonicalize_name, roots), *(demand.wanted.name for demand in required)}
+
+    def imports(self, package: str) -> bool:
+        """A fault of a package that the backend does not import only earns a warning."""
+        return package in self.backend.packages
 
     def install(self, *requirements: str) -> str:
         return f"{self.facts.python.pip} install {shlex.join(requirements)}"
@@ -108,7 +113,7 @@ def listed(items: Iterable[object], most: int = 6) -> str:
 @dataclass(frozen=True)
 class Check:
     id: str
-    judge: Callable[[Case], Findings]
+    judge: Callable[[CheckCase], Findings]
     # Each finding is about another item, so good ones stand beside bad ones.
     itemised: bool = False
 
@@ -116,7 +121,7 @@ class Check:
     def description(self) -> str:
         return " ".join((inspect.getdoc(self.judge) or "").split())
 
-    def run(self, case: Case) -> list[Finding]:
+    def run(self, case: CheckCase) -> list[Finding]:
         """Failures first. A check ends with its all-clear, which any problem cancels."""
         findings = [replace(finding, id=self.id) for finding in self.judge(case)]
         findings.sort(key=lambda finding: ("fail", "warn", "skip", "ok").index(finding.status))
@@ -124,6 +129,6 @@ class Check:
         return findings if self.itemised else problems or findings[:1]
 
 
-def check(id: str, itemised: bool = False) -> Callable[[Callable[[Case], Findings]], Check]:
+def check(id: str, itemised: bool = False) -> Callable[[Callable[[CheckCase], Findings]], Check]:
     """The docstring goes into docs/checks.md. A check that does not apply yields nothing."""
     return lambda judge: Check(id, judge, itemised)

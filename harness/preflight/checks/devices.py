@@ -2,7 +2,16 @@
 
 import stat
 
-from harness.preflight.checks.base import Case, Findings, check, fail_if, listed, ok, skip, warn
+from harness.preflight.checks.base import (
+    CheckCase,
+    Findings,
+    check,
+    fail_if,
+    listed,
+    ok,
+    skip,
+    warn,
+)
 from harness.preflight.checks.versions import install_pair
 from harness.preflight.releases import dotted
 from harness.preflight.topology import count_chips
@@ -13,7 +22,7 @@ _ANY_WRITE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 @check("devices.chips")
-def chips(case: Case) -> Findings:
+def chips(case: CheckCase) -> Findings:
     """The TPU chips on the PCI bus, their generation and memory, and that this torch_xla is new
     enough to drive them."""
     facts = case.facts
@@ -22,7 +31,8 @@ def chips(case: Case) -> Findings:
         return
     if not facts.chips:
         expected = facts.topology and facts.topology.size and facts.topology.accelerator
-        if expected and case.on_xla and not case.on_tpu and case.config.runtime.device == "auto":
+        could = "tpu" in case.backend.devices and case.config.runtime.device == "auto"
+        if expected and could and not case.on_tpu:
             yield warn(
                 f"{expected}, but no TPU chip is on the PCI bus",
                 "The job would run on the CPU of a host that is meant to have a TPU.",
@@ -46,7 +56,7 @@ def chips(case: Case) -> Findings:
 
 
 @check("devices.files")
-def files(case: Case) -> Findings:
+def files(case: CheckCase) -> Findings:
     """Every chip has a driver and a device file: `/dev/accelN`, or `/dev/vfio/N` from v5 on."""
     found, present = case.facts.chips, case.facts.device_files
     if not found:
@@ -77,7 +87,7 @@ def files(case: Case) -> Findings:
 
 
 @check("devices.permissions")
-def permissions(case: Case) -> Findings:
+def permissions(case: CheckCase) -> Findings:
     """This user may read and write the device files."""
     facts = case.facts
     if not facts.chips:
@@ -103,7 +113,7 @@ def permissions(case: Case) -> Findings:
 
 
 @check("devices.holders")
-def holders(case: Case) -> Findings:
+def holders(case: CheckCase) -> Findings:
     """No process holds a chip, this one included. Holders are named and never ended."""
     found = case.facts.holders
     if not case.facts.chips:
@@ -139,7 +149,7 @@ def holders(case: Case) -> Findings:
 
 
 @check("devices.lock_file")
-def lock_file(case: Case) -> Findings:
+def lock_file(case: CheckCase) -> Findings:
     """libtpu's lock file, if there is one, does not belong to another user. torch_xla bypasses
     the lock by default, so this is only a warning."""
     lock = case.facts.lock_file

@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 
-from harness.preflight.checks.base import Case, Findings, check, fail_if, listed, ok, skip, warn
+from harness.preflight.checks.base import (
+    CheckCase,
+    Findings,
+    check,
+    fail_if,
+    listed,
+    ok,
+    skip,
+    warn,
+)
 from harness.preflight.checks.versions import NO_TORCH_XLA
 from harness.preflight.facts.packages import Package
 from harness.preflight.releases import Build
@@ -20,7 +29,7 @@ _MISMATCH = (
 )
 
 
-def _asks_for_libtpu(case: Case, package: Package) -> Iterator[Requirement]:
+def _asks_for_libtpu(case: CheckCase, package: Package) -> Iterator[Requirement]:
     if not any(line.startswith("libtpu") for line in package.requires):
         return
     for extra in _TPU_EXTRAS:
@@ -29,7 +38,7 @@ def _asks_for_libtpu(case: Case, package: Package) -> Iterator[Requirement]:
                 yield Requirement(f"{wanted.name}{wanted.specifier}")
 
 
-def _pin(case: Case, build: Build) -> Requirement:
+def _pin(case: CheckCase, build: Build) -> Requirement:
     python = case.facts.python.markers["python_version"]
     if build.is_listed and python in build.release.libtpu_by_python:
         return Requirement(build.release.libtpu_by_python[python])
@@ -43,7 +52,7 @@ def _meets(package: Package, wanted: Requirement) -> bool:
     return wanted.specifier.contains(package.parsed, prereleases=True)
 
 
-def _copies(case: Case) -> list[Package]:
+def _copies(case: CheckCase) -> list[Package]:
     """Both distributions install `libtpu/`, so the first on the path is what an import finds."""
     installed = case.facts.installed
     return [
@@ -53,17 +62,17 @@ def _copies(case: Case) -> list[Package]:
     ]
 
 
-def _install(case: Case, pin: Requirement) -> str:
+def _install(case: CheckCase, pin: Requirement) -> str:
     links = f" -f {_NIGHTLY_LINKS}" if pin.name == "libtpu-nightly" else ""
     return case.install(str(pin)) + links
 
 
-def _reinstall(case: Case, pin: Requirement) -> str:
+def _reinstall(case: CheckCase, pin: Requirement) -> str:
     names = dict.fromkeys(package.name for package in _copies(case))
     return f"{case.uninstall(*names)} && {_install(case, pin)}"
 
 
-def _overrides_package(case: Case) -> bool:
+def _overrides_package(case: CheckCase) -> bool:
     libraries = case.facts.libraries
     return bool(libraries.chosen_libtpu) and not any(
         package.folder in libraries.chosen_libtpu_folders for package in _copies(case)[:1]
@@ -71,7 +80,7 @@ def _overrides_package(case: Case) -> bool:
 
 
 @check("versions.libtpu")
-def libtpu(case: Case) -> Findings:
+def libtpu(case: CheckCase) -> Findings:
     """The libtpu that would really load (`TPU_LIBRARY_PATH`, else a copy inside torch_xla, else
     the package) is the one that torch_xla pins. Another version is a warning, and the probe
     decides. The package that asked for it is named."""
@@ -109,7 +118,7 @@ def libtpu(case: Case) -> Findings:
         yield from _compare(case, build, pin, copies)
 
 
-def _compare(case: Case, build: Build, pin: Requirement, copies: list[Package]) -> Findings:
+def _compare(case: CheckCase, build: Build, pin: Requirement, copies: list[Package]) -> Findings:
     # In one folder the last install overwrote the others, and the records do not say which it was.
     candidates = [copy for copy in copies if copy.folder == copies[0].folder]
     for copy in candidates:
@@ -127,7 +136,7 @@ def _compare(case: Case, build: Build, pin: Requirement, copies: list[Package]) 
 
 
 @check("versions.libtpu_copies")
-def libtpu_copies(case: Case) -> Findings:
+def libtpu_copies(case: CheckCase) -> Findings:
     """There is only one libtpu. With several, the order of imports decides which one loads."""
     build, libraries, packages = case.facts.build, case.facts.libraries, _copies(case)
     pin = _pin(case, build) if build else None
@@ -152,7 +161,7 @@ def libtpu_copies(case: Case) -> Findings:
 
 
 @check("versions.jax")
-def jax(case: Case) -> Findings:
+def jax(case: CheckCase) -> Findings:
     """If the job uses jax or Pallas kernels, jax is the version that torch_xla pins, and is not
     imported in a way that takes the TPU. Any other job may have any jax, or none."""
     build, installed = case.facts.build, case.facts.package("jax")

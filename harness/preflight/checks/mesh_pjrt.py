@@ -3,7 +3,16 @@
 from dataclasses import replace
 
 from harness.findings import Finding
-from harness.preflight.checks.base import Case, Findings, check, fail, fail_if, listed, ok, warn
+from harness.preflight.checks.base import (
+    CheckCase,
+    Findings,
+    check,
+    fail,
+    fail_if,
+    listed,
+    ok,
+    warn,
+)
 from harness.preflight.inherited import HOST_VARIABLES, Layout, unsuitable
 from harness.preflight.placing import limited_to_one_chip, tpu_layout
 from harness.preflight.topology import whole_number
@@ -17,7 +26,7 @@ _ONLY_WHERE_UNSET = (
 
 
 @check("mesh.inherited")
-def inherited(case: Case) -> Findings:
+def inherited(case: CheckCase) -> Findings:
     """No variable that xmp.spawn gives each worker is already set to something that cannot suit
     them all. The harness leaves such a variable out of its own workers' environment, so only
     `doctor` warns. It fails if that variable is also the only source of the topology."""
@@ -58,7 +67,7 @@ def inherited(case: Case) -> Findings:
 
 
 @check("mesh.multislice")
-def multislice(case: Case) -> Findings:
+def multislice(case: CheckCase) -> Findings:
     """`MEGASCALE_` variables, which join several slices, are consistent. More than one slice is a
     warning, since the harness checks and counts only this one."""
     env = case.env
@@ -81,7 +90,7 @@ def multislice(case: Case) -> Findings:
     yield ok("the MEGASCALE_ variables describe one slice")
 
 
-def port_problem(case: Case, port: int, otherwise: str) -> Finding:
+def port_problem(case: CheckCase, port: int, otherwise: str) -> Finding:
     owner = case.claims.listeners[port]
     stop = f"kill {owner.pid}" if owner else f"find it with `sudo ss -ltnp sport = :{port}`"
     return fail(
@@ -93,7 +102,7 @@ def port_problem(case: Case, port: int, otherwise: str) -> Finding:
 
 
 @check("mesh.ports")
-def ports(case: Case) -> Findings:
+def ports(case: CheckCase) -> Findings:
     """The ports that this host's workers will listen on are free. The owner of a taken one is
     named."""
     needed = case.placement.mesh_ports

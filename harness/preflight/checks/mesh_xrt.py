@@ -1,7 +1,7 @@
 """XRT's mesh, for the releases that have it, and its leftovers in those that do not."""
 
 from harness.preflight.checks.base import (
-    Case,
+    CheckCase,
     Findings,
     check,
     fail,
@@ -21,18 +21,18 @@ _DEFAULT_WAIT_S = 300
 _SET_BY_SPAWN = ("XRT_SHARD_LOCAL_ORDINAL", "XRT_MULTI_PROCESSING_DEVICE")
 
 
-def _mesh_timeout(case: Case) -> str:
+def _mesh_timeout(case: CheckCase) -> str:
     wait = whole_number(case.env.get("XRT_MESH_CONNECT_WAIT")) or _DEFAULT_WAIT_S
     return f'The workers would wait {wait} s, then say "Failed to connect to client mesh master".'
 
 
-def _endpoints_in_use(case: Case) -> list[Item]:
+def _endpoints_in_use(case: CheckCase) -> list[Item]:
     xrt = case.facts.xrt
     return [item for item in xrt.of(xrt.source or "", "XRT_MESH_SERVICE_ADDRESS") if item.endpoint]
 
 
 @check("mesh.xrt_leftovers")
-def leftovers(case: Case) -> Findings:
+def leftovers(case: CheckCase) -> Findings:
     """With a torch_xla that has no XRT, no `XRT_` variable is set. One fails unless the device
     was chosen explicitly. It says whether the endpoint answers, and what to set instead."""
     facts, names = case.facts, xrt_variables(case.env)
@@ -51,7 +51,9 @@ def leftovers(case: Case) -> Findings:
             ". PJRT cannot use a remote TPU Node: run on a TPU VM (or here, with PJRT_DEVICE=CPU)"
         )
     explicit = (
-        case.config.runtime.device != "auto" or case.env.get("PJRT_DEVICE") or not case.on_xla
+        case.config.runtime.device != "auto"
+        or case.env.get("PJRT_DEVICE")
+        or not case.imports("torch_xla")
     )
     yield fail_if(
         not explicit,
@@ -63,7 +65,7 @@ def leftovers(case: Case) -> Findings:
 
 
 @check("mesh.xrt_config")
-def config(case: Case) -> Findings:
+def config(case: CheckCase) -> Findings:
     """Under XRT, every variable is well formed, and they agree with each other."""
     xrt, env = case.facts.xrt, case.env
     if not case.on_xrt:
@@ -85,7 +87,7 @@ def config(case: Case) -> Findings:
     yield ok(f"{xrt.source} is well formed") if xrt.source else skip("XRT is not configured")
 
 
-def _disagreements(case: Case) -> Findings:
+def _disagreements(case: CheckCase) -> Findings:
     xrt, env = case.facts.xrt, case.env
     workers = [item.worker for item in xrt.of(xrt.source or "") if item.worker]
     if len(set(workers)) < len(workers):
@@ -128,7 +130,7 @@ def _disagreements(case: Case) -> Findings:
 
 
 @check("runtime.xrt_devices")
-def device_count(case: Case) -> Findings:
+def device_count(case: CheckCase) -> Findings:
     """Under XRT, `TPU_NUM_DEVICES` (8 unless set) is the number of devices that the host has."""
     have, assumed = local_tpu_devices(case.facts), case.facts.xrt.devices_per_host
     if not (case.on_xrt and case.on_local_tpu and have) or case.facts.xrt.source == "XRT_WORKERS":
@@ -145,7 +147,7 @@ def device_count(case: Case) -> Findings:
 
 
 @check("mesh.xrt_endpoints", itemised=True)
-def endpoints(case: Case) -> Findings:
+def endpoints(case: CheckCase) -> Findings:
     """Under XRT, every endpoint that the job does not open itself answers. A mesh master on
     another host may not have started yet, so its refusal is only a warning."""
     xrt = case.facts.xrt
@@ -173,7 +175,7 @@ def endpoints(case: Case) -> Findings:
 
 
 @check("mesh.xrt_ports")
-def ports(case: Case) -> Findings:
+def ports(case: CheckCase) -> Findings:
     """Under XRT, the ports of the local server and of the mesh master are free."""
     items = _endpoints_in_use(case) if case.on_xrt else []
     own = [
@@ -190,7 +192,7 @@ def ports(case: Case) -> Findings:
 
 
 @check("mesh.xrt_host_name")
-def host_name(case: Case) -> Findings:
+def host_name(case: CheckCase) -> Findings:
     """Under XRT, the host's full name resolves to the host. xmp.spawn tells the workers to find
     the mesh master by it."""
     own = case.facts.host_name

@@ -4,7 +4,16 @@ from itertools import combinations
 
 from packaging.requirements import Requirement
 
-from harness.preflight.checks.base import Case, Findings, check, fail, fail_if, listed, ok, warn
+from harness.preflight.checks.base import (
+    CheckCase,
+    Findings,
+    check,
+    fail,
+    fail_if,
+    listed,
+    ok,
+    warn,
+)
 from harness.preflight.releases import clashes
 from harness.preflight.requirements import (
     Demand,
@@ -21,7 +30,7 @@ _GPU_ONLY = ("nvidia-", "triton", "pytorch-triton", "cuda-")
 
 
 @check("versions.known_clashes")
-def known_clashes(case: Case) -> Findings:
+def known_clashes(case: CheckCase) -> Findings:
     """No package is known to break this torch and torch_xla, or to take the TPU: NumPy 2 under an
     old torch, TensorFlow, libraries that call removed functions, old protobuf code."""
     for clash in clashes():
@@ -47,7 +56,7 @@ def known_clashes(case: Case) -> Findings:
 
 
 @check("versions.requirements")
-def requirements(case: Case) -> Findings:
+def requirements(case: CheckCase) -> Findings:
     """Every installed package's requirements hold. A conflict names both sides, and a version
     that satisfies them where there is one. It fails only if the job imports the package whose
     requirement is broken."""
@@ -78,7 +87,7 @@ def requirements(case: Case) -> Findings:
     yield ok(f"the requirements of {plural(len(installed.active), 'package')} hold")
 
 
-def _resolution(case: Case, name: str, group: list[Demand]) -> str:
+def _resolution(case: CheckCase, name: str, group: list[Demand]) -> str:
     allowed = combined(group)
     askers = list(dict.fromkeys(one.by.name for one in group if one.wanted.specifier))
     if name in ("torch", "torch-xla") and case.facts.package(name):
@@ -101,7 +110,7 @@ def _resolution(case: Case, name: str, group: list[Demand]) -> str:
 
 
 @check("versions.records")
-def records(case: Case) -> Findings:
+def records(case: CheckCase) -> Findings:
     """No package has a damaged record, or records of two versions in one folder, as an
     interrupted install leaves. Its real version is then unknown."""
     installed = case.facts.installed
@@ -123,7 +132,7 @@ def records(case: Case) -> Findings:
 
 
 @check("versions.pins")
-def pins(case: Case) -> Findings:
+def pins(case: CheckCase) -> Findings:
     """With `preflight.pins`, every pinned package is at its pinned version. Against a file that
     `doctor` wrote, a package added or removed since is drift too."""
     if not case.pins:

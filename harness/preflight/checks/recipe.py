@@ -1,11 +1,11 @@
 """What holds for every recipe. A recipe's own checks come from its spec."""
 
-from harness.preflight.checks.base import Case, Findings, check, fail, ok
+from harness.preflight.checks.base import CheckCase, Findings, check, fail, ok
 from harness.units import plural
 
 
 @check("recipe.batch")
-def batch(case: Case) -> Findings:
+def batch(case: CheckCase) -> Findings:
     """The global batch divides over the devices."""
     train, devices = case.config.train, case.placement.devices
     if problem := train.uneven_batch(devices):

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from harness.preflight.checks.base import (
-    Case,
+    CheckCase,
     Findings,
     check,
     fail,
@@ -30,11 +30,11 @@ _FEW_OPEN_FILES = 1024
 _LITTLE_LOCKED_MEMORY = 16 * 2**20
 
 
-def _for(case: Case) -> str:
+def _for(case: CheckCase) -> str:
     return f" ({case.needs.summary})" if case.needs.summary else ""
 
 
-def _smaller(case: Case, otherwise: str) -> str:
+def _smaller(case: CheckCase, otherwise: str) -> str:
     return (
         f"{case.needs.smaller.rstrip('.')}. Or {otherwise}"
         if case.needs.smaller
@@ -43,7 +43,7 @@ def _smaller(case: Case, otherwise: str) -> str:
 
 
 @check("resources.memory")
-def memory(case: Case) -> Findings:
+def memory(case: CheckCase) -> Findings:
     """All worker processes together fit in free memory and under the cgroup's limit. On CPU, so
     does the state of every device."""
     placement, have = case.placement, case.facts.memory
@@ -77,7 +77,7 @@ def memory(case: Case) -> Findings:
 
 
 @check("resources.device_memory")
-def device_memory(case: Case) -> Findings:
+def device_memory(case: CheckCase) -> Findings:
     """The recipe's state fits what the runtime leaves of one TPU device. This is a lower bound:
     the compiler's temporaries come on top."""
     needed, generation = case.needs.device_bytes, GENERATIONS.get(case.placement.chip or "")
@@ -102,7 +102,7 @@ def device_memory(case: Case) -> Findings:
 
 
 @check("resources.disk")
-def disk(case: Case) -> Findings:
+def disk(case: CheckCase) -> Findings:
     """The folders for output, caches and downloads can be written, and each file system has room
     for all that goes on it."""
     wanted = {Path(case.config.output): _OUTPUT_BYTES}
@@ -141,7 +141,7 @@ def disk(case: Case) -> Findings:
 
 
 @check("resources.shared_memory")
-def shared_memory(case: Case) -> Findings:
+def shared_memory(case: CheckCase) -> Findings:
     """/dev/shm has room for the batches that data loaders pass between processes."""
     state, needed = case.facts.shared_memory, case.needs.shared_memory_bytes
     if not state:
@@ -163,7 +163,7 @@ def shared_memory(case: Case) -> Findings:
 
 
 @check("resources.open_files")
-def open_files(case: Case) -> Findings:
+def open_files(case: CheckCase) -> Findings:
     """The limit on open files covers the recipe's estimate, and is at least the usual 1,024."""
     limit, needed = case.facts.open_files, case.needs.open_files
     if limit.soft is None:
@@ -184,7 +184,7 @@ def open_files(case: Case) -> Findings:
 
 
 @check("resources.locked_memory")
-def locked_memory(case: Case) -> Findings:
+def locked_memory(case: CheckCase) -> Findings:
     """On a TPU host, the limit on locked memory is not a container's small default."""
     if not case.facts.chips:
         return
@@ -203,7 +203,7 @@ def locked_memory(case: Case) -> Findings:
 
 
 @check("resources.huge_pages")
-def huge_pages(case: Case) -> Findings:
+def huge_pages(case: CheckCase) -> Findings:
     """From v5e on, transparent huge pages are always on. libtpu starts and stops slowly without
     them."""
     chips, mode = case.facts.chips, case.facts.huge_pages
@@ -223,7 +223,7 @@ def huge_pages(case: Case) -> Findings:
 
 
 @check("resources.log_folder")
-def log_folder(case: Case) -> Findings:
+def log_folder(case: CheckCase) -> Findings:
     """libtpu can write its log folder, which another user's job may have made."""
     chosen, state = case.env.get("TPU_LOG_DIR"), case.facts.log_folder
     if chosen == "disabled" or not (case.facts.chips or chosen):

@@ -1,7 +1,7 @@
 """Which runtime and device the job gets, and whether that is what was asked for."""
 
 from harness.preflight.checks.base import (
-    Case,
+    CheckCase,
     Findings,
     check,
     fail,
@@ -19,14 +19,15 @@ _TPU_VM_XRT = "export XRT_TPU_CONFIG='localservice;0;localhost:51011'"
 
 
 @check("runtime.device")
-def device(case: Case) -> Findings:
+def device(case: CheckCase) -> Findings:
     """Which device the job runs on, and why. A TPU that was asked for and is not there fails:
     the harness never falls back to the CPU."""
     placement, runtime, facts = case.placement, case.config.runtime, case.facts
-    if placement.device == "tpu" and not case.on_xla:
+    has_tpu = "tpu" in case.backend.devices
+    if case.on_tpu and not has_tpu:
         yield fail(
-            "runtime.device=tpu with runtime.backend=eager",
-            "The eager backend runs on the CPU only.",
+            f"runtime.device=tpu with runtime.backend={runtime.backend}",
+            f"The {runtime.backend} backend runs on the CPU only.",
             "Use runtime.backend=xla, or runtime.device=cpu",
         )
     elif case.on_local_tpu and not facts.chips and not (case.on_xrt and facts.xrt.malformed):
@@ -38,7 +39,7 @@ def device(case: Case) -> Findings:
             "The harness never falls back to the CPU.",
             f"Run on a TPU VM (in a container, with --privileged); or for the CPU, {undo}",
         )
-    elif placement.device == "cpu" and facts.chips and case.on_xla and runtime.device == "auto":
+    elif placement.device == "cpu" and facts.chips and has_tpu and runtime.device == "auto":
         yield warn(
             f"the job runs on the CPU, because {placement.reason}, although this host has a TPU",
             "The chips would stay idle.",
@@ -55,7 +56,7 @@ def device(case: Case) -> Findings:
 
 
 @check("runtime.devices")
-def devices(case: Case) -> Findings:
+def devices(case: CheckCase) -> Findings:
     """`runtime.devices` is a count that this slice and mode can give."""
     placement, asked = case.placement, case.config.runtime.devices
     hosts = placement.host_count
@@ -90,12 +91,12 @@ def devices(case: Case) -> Findings:
 
 
 @check("runtime.selection")
-def selection(case: Case) -> Findings:
+def selection(case: CheckCase) -> Findings:
     """Which of XRT and PJRT this release selects with these variables, and why. XRT must have
     one complete configuration."""
     build, env = case.facts.build, case.env
-    if not case.on_xla:
-        yield ok("neither XRT nor PJRT: the eager backend is plain PyTorch")
+    if not case.imports("torch_xla"):
+        yield ok(f"neither XRT nor PJRT: the {case.backend.name} backend is plain PyTorch")
     elif not build:
         yield skip("no torch_xla release to go by")
     elif case.on_xrt:
@@ -114,7 +115,7 @@ def selection(case: Case) -> Findings:
         yield ok(f"PJRT, the default of {build} when no XRT_ variable is set")
 
 
-def _xrt_selection(case: Case) -> Findings:
+def _xrt_selection(case: CheckCase) -> Findings:
     source, present = case.facts.xrt.source, xrt_variables(case.env)
     if source:
         yield ok(f"XRT, because {source} is set and PJRT_DEVICE is not")
@@ -142,13 +143,13 @@ def _xrt_selection(case: Case) -> Findings:
 
 
 @check("runtime.pjrt_device")
-def pjrt_device(case: Case) -> Findings:
+def pjrt_device(case: CheckCase) -> Findings:
     """`PJRT_DEVICE` is a value that this release knows, in capitals, and not empty."""
     build, value, ours = case.facts.build, case.env.get("PJRT_DEVICE"), case.facts.python.is_ours
     if case.on_xrt:
         return
     # The launcher overwrites the variable, so a bad one stops only what it has to choose.
-    decides = case.on_xla and (case.config.runtime.device == "auto" or not ours)
+    decides = case.imports("torch_xla") and (case.config.runtime.device == "auto" or not ours)
     fix = f"export PJRT_DEVICE={'TPU' if case.facts.chips else case.placement.device.upper()}"
     known = build.release.devices if build else ["TPU", "CPU"]
     if value is None:

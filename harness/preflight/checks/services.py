@@ -1,6 +1,6 @@
 """The services that a job depends on."""
 
-from harness.preflight.checks.base import Case, Findings, check, fail, ok
+from harness.preflight.checks.base import CheckCase, Findings, check, fail, ok
 from harness.preflight.facts.network import Answer, Endpoint
 
 
@@ -22,7 +22,7 @@ def remedy(endpoint: Endpoint, answer: Answer) -> str:
 
 
 @check("services.reachable", itemised=True)
-def reachable(case: Case) -> Findings:
+def reachable(case: CheckCase) -> Findings:
     """Each entry of `preflight.services` accepts a connection, and Redis answers PING. Refused,
     timed out and unresolved are told apart."""
     for service, answer in case.facts.services:

@@ -5,7 +5,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from harness.preflight.checks.base import (
-    Case,
+    CheckCase,
     Findings,
     check,
     fail,
@@ -17,7 +17,7 @@ from harness.preflight.checks.versions import NO_TORCH_XLA, install_pair
 
 
 @check("versions.glibc")
-def glibc(case: Case) -> Findings:
+def glibc(case: CheckCase) -> Findings:
     """The C library is as new as torch_xla's extension needs, which is newer than the wheel's
     tag says."""
     build, have = case.facts.build, case.facts.python.glibc
@@ -29,7 +29,7 @@ def glibc(case: Case) -> Findings:
         yield skip("the interpreter reports no glibc version")
     elif Version(have) < Version(build.release.glibc):
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"glibc is {have}, and {build} needs {build.release.glibc}",
             f'pip installs the wheel anyway, and the import fails with "version `GLIBC_'
             f"{build.release.glibc}' not found\".",
@@ -40,7 +40,7 @@ def glibc(case: Case) -> Findings:
 
 
 @check("versions.libstdcxx")
-def libstdcxx(case: Case) -> Findings:
+def libstdcxx(case: CheckCase) -> Findings:
     """The copy of libstdc++ that the interpreter really loads, often conda's own, is new enough."""
     build, python, have = case.facts.build, case.facts.python, case.facts.libraries.glibcxx
     system_fix = "sudo apt-get install libstdc++6, on Ubuntu 22.04, Debian 12 or later"
@@ -65,7 +65,7 @@ def libstdcxx(case: Case) -> Findings:
         else:
             fix = f"Take {folder} off LD_LIBRARY_PATH"
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"{python.libstdcxx} ends at GLIBCXX_{have}, and {build} needs "
             f"GLIBCXX_{build.release.glibcxx}",
             'The import fails with "version `GLIBCXX_...\' not found".',
@@ -76,7 +76,7 @@ def libstdcxx(case: Case) -> Findings:
 
 
 @check("versions.libpython")
-def libpython(case: Case) -> Findings:
+def libpython(case: CheckCase) -> Findings:
     """The loader can find the shared Python library, to which torch_xla's extension is linked."""
     libraries = case.facts.libraries
     if not case.facts.build:
@@ -93,7 +93,7 @@ def libpython(case: Case) -> Findings:
             package = f"libpython{case.facts.python.markers['python_version']}"
             fix = f"sudo apt-get install {package}, or use a Python built with --enable-shared"
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"{libraries.libpython_name} is not on the loader's path",
             'torch imports, but `import torch_xla` fails with "cannot open shared object file".',
             fix,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from harness.preflight.checks.base import (
-    Case,
+    CheckCase,
     Findings,
     check,
     fail,
@@ -28,9 +28,13 @@ _BY_VARIABLES = (
 _HANGS = "The runtime would fail at its start, or wait for ever for workers that do not exist."
 
 
-def _needs_type(case: Case) -> bool:
+def _needs_type(case: CheckCase) -> bool:
     """From 2.2 on, the import itself asks for the accelerator type on a host with chips."""
-    return bool(case.facts.chips) and case.on_xla and (case.on_tpu or case.series >= (2, 2))
+    return (
+        bool(case.facts.chips)
+        and case.imports("torch_xla")
+        and (case.on_tpu or case.series >= (2, 2))
+    )
 
 
 def _correct(topology: Topology, what: str) -> str:
@@ -40,7 +44,7 @@ def _correct(topology: Topology, what: str) -> str:
 
 
 @check("mesh.metadata")
-def metadata(case: Case) -> Findings:
+def metadata(case: CheckCase) -> Findings:
     """On a TPU host the metadata server gives `tpu-env` and `worker-network-endpoints` in time,
     and no proxy is in the way. torch_xla asks for them without a timeout."""
     facts, answer = case.facts, case.facts.metadata
@@ -70,7 +74,7 @@ def metadata(case: Case) -> Findings:
         )
 
 
-def _proxy_in_the_way(case: Case) -> str | None:
+def _proxy_in_the_way(case: CheckCase) -> str | None:
     name = next(filter(case.env.get, PROXY_VARIABLES), None)
     return None if is_exempt_from_proxy(case.env) else name
 
@@ -81,7 +85,7 @@ def is_exempt_from_proxy(env: Mapping[str, str]) -> bool:
 
 
 @check("mesh.topology")
-def topology(case: Case) -> Findings:
+def topology(case: CheckCase) -> Findings:
     """The accelerator type is one that torch_xla can read and matches the chips. The grid of
     hosts matches the list of addresses, and the grid of chips matches the PCI bus. A job on one
     device reads neither grid."""
@@ -120,14 +124,14 @@ def topology(case: Case) -> Findings:
     yield ok(f"{stated.accelerator.text} with {hosts}, from {source}")
 
 
-def _sets_own_bounds(case: Case, stated: Topology) -> bool:
+def _sets_own_bounds(case: CheckCase, stated: Topology) -> bool:
     """torch_xla gives a job on one device its bounds, and reads none."""
     lone_chip = len(case.facts.chips) == 1 and len(stated.roster.addresses) <= 1
     one_device = case.placement.devices == 1 if case.on_tpu else lone_chip
     return one_device and bool(case.facts.chips) and case.config.runtime.mode == "replicas"
 
 
-def _bounds(case: Case, stated: Topology) -> Findings:
+def _bounds(case: CheckCase, stated: Topology) -> Findings:
     generation, size = stated.generation, stated.size or 0
     kind = f"the type {stated.accelerator.text}"
     if generation and generation.name in BUILT_IN_SIZES:
@@ -174,7 +178,7 @@ def _bounds(case: Case, stated: Topology) -> Findings:
     yield from _overruled(case, stated)
 
 
-def _overruled(case: Case, stated: Topology) -> Findings:
+def _overruled(case: CheckCase, stated: Topology) -> Findings:
     """xmp.spawn goes by the metadata whatever these say, while libtpu obeys them."""
     bounds = Setting("TPU_HOST_BOUNDS", case.env.get("TPU_HOST_BOUNDS"))
     hosts = len(stated.roster.addresses)
@@ -190,16 +194,17 @@ def _overruled(case: Case, stated: Topology) -> Findings:
 
 
 @check("mesh.hosts")
-def hosts(case: Case) -> Findings:
+def hosts(case: CheckCase) -> Findings:
     """The list of hosts holds distinct addresses without ports, this host's index is in it, and
     the backend can span them."""
     roster, placement = case.facts.roster, case.placement
     if case.on_xrt or not roster or not roster.addresses:
         return
     ours = roster.listing.name == "HARNESS_HOSTS"
+    spans = case.on_tpu or case.backend.process_per_cpu_device
     if len(roster.addresses) > 1 or case.facts.topology or not all(roster.addresses):
-        yield from _roster_problems(roster, fatal=case.on_tpu or not case.on_xla or ours)
-    if placement.hosts and placement.device == "cpu" and case.on_xla and case.config.recipe:
+        yield from _roster_problems(roster, fatal=spans or ours)
+    if placement.hosts and not spans and case.config.recipe:
         yield fail(
             f"runtime.backend=xla on {placement.host_count} CPU hosts, by {roster.listing.name}",
             "XLA's CPU devices cannot span hosts.",

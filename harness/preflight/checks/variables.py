@@ -4,7 +4,16 @@ import re
 import shlex
 from difflib import get_close_matches
 
-from harness.preflight.checks.base import Case, Findings, check, fail, fail_if, listed, ok, warn
+from harness.preflight.checks.base import (
+    CheckCase,
+    Findings,
+    check,
+    fail,
+    fail_if,
+    listed,
+    ok,
+    warn,
+)
 from harness.preflight.topology import whole_number
 
 # torch_xla calls int() on these.
@@ -47,13 +56,13 @@ _TPU_FLAG = re.compile(
 _HOST_FLAG = re.compile(r"--xla_(cpu_|gpu_|force_host_platform_)")
 
 
-def _is_on(case: Case, name: str) -> bool:
+def _is_on(case: CheckCase, name: str) -> bool:
     value = case.env.get(name, "")
     return value == "true" or bool(whole_number(value))
 
 
 @check("runtime.variables")
-def variables(case: Case) -> Findings:
+def variables(case: CheckCase) -> Findings:
     """No variable has a value that this release crashes on or reads as its opposite, is ignored
     by it, or is a near miss of one that it reads."""
     yield from _misread(case)
@@ -62,12 +71,12 @@ def variables(case: Case) -> Findings:
     yield ok("no variable is rejected, ignored or misread")
 
 
-def _misread(case: Case) -> Findings:
+def _misread(case: CheckCase) -> Findings:
     env = case.env
     for name in NUMBERS:
         if name in env and whole_number(env[name]) is None:
             yield fail_if(
-                case.on_xla,
+                case.imports("torch_xla"),
                 f"{case.setting(name)} is not a number",
                 'torch_xla raises "invalid literal for int()" on it.',
                 f"export {name}=1, or unset {name}",
@@ -90,7 +99,7 @@ def _misread(case: Case) -> Findings:
         )
 
 
-def _ignored(case: Case) -> Findings:
+def _ignored(case: CheckCase) -> Findings:
     env = case.env
     if "TPU_NUM_DEVICES" in env and not case.on_xrt:
         yield warn(
@@ -127,7 +136,7 @@ def near_miss_of(name: str) -> str | None:
     return next(iter(get_close_matches(name.upper(), _WORTH_SPELLING_RIGHT, n=1, cutoff=0.9)), None)
 
 
-def _harmful(case: Case) -> Findings:
+def _harmful(case: CheckCase) -> Findings:
     for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
         if _is_on(case, name) and case.series >= (2, 6):
             yield warn(
@@ -161,7 +170,7 @@ def _export(name: str, flags: list[str]) -> str:
     return f"export {name}={shlex.quote(' '.join(flags))}" if flags else f"unset {name}"
 
 
-def _is_unknown(case: Case, flag: str) -> bool:
+def _is_unknown(case: CheckCase, flag: str) -> bool:
     name, absent = flag.partition("=")[0], case.facts.libraries.unknown_flags
     if absent is None:
         return not name.startswith(("--xla_", "--legacy_"))
@@ -169,7 +178,7 @@ def _is_unknown(case: Case, flag: str) -> bool:
 
 
 @check("runtime.flags")
-def flags(case: Case) -> Findings:
+def flags(case: CheckCase) -> Findings:
     """TPU compiler flags are in `LIBTPU_INIT_ARGS`, and `XLA_FLAGS` holds only flags whose names
     occur in the installed compiler. The probe judges their values."""
     host, tpu = (_words(case.env.get(name, "")) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS"))
@@ -178,7 +187,7 @@ def flags(case: Case) -> Findings:
     rest = [flag for flag in host if flag not in misplaced]
     if misplaced:
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"XLA_FLAGS holds {listed(misplaced)}, which only libtpu knows",
             aborts,
             f"{_export('LIBTPU_INIT_ARGS', tpu + misplaced)}; {_export('XLA_FLAGS', rest)}",
@@ -186,7 +195,7 @@ def flags(case: Case) -> Findings:
     unknown = [flag for flag in rest if flag.startswith("-") and _is_unknown(case, flag)]
     if unknown:
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"XLA_FLAGS holds {listed(unknown)}, which this compiler does not have",
             aborts,
             "Correct the spelling, or "
@@ -194,7 +203,7 @@ def flags(case: Case) -> Findings:
         )
     if stray := [word for word in host if not word.startswith("-")]:
         yield fail_if(
-            case.on_xla and stray[0] == host[0],
+            case.imports("torch_xla") and stray[0] == host[0],
             f"XLA_FLAGS holds {listed(stray)}, which is not a flag",
             "In first place it is taken for a file name, and the runtime aborts. Later on, it "
             "hides the flags after it.",
@@ -214,18 +223,18 @@ def flags(case: Case) -> Findings:
 
 
 @check("runtime.spmd")
-def spmd(case: Case) -> Findings:
+def spmd(case: CheckCase) -> Findings:
     """`XLA_USE_SPMD` and `XLA_AUTO_SPMD` agree with `runtime.mode`, and the release has SPMD."""
     mode = case.config.runtime.mode
     switches = [name for name in ("XLA_USE_SPMD", "XLA_AUTO_SPMD") if _is_on(case, name)]
     if mode == "replicas" and switches:
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"{listed(map(case.setting, switches))} with runtime.mode=replicas",
             "Each spawned rank would see a world of one, and train alone without an error.",
             f"unset {' '.join(switches)}, or use runtime.mode=spmd",
         )
-    elif mode == "spmd" and case.on_xla and (case.on_xrt or case.series < (2, 1)):
+    elif mode == "spmd" and case.imports("torch_xla") and (case.on_xrt or case.series < (2, 1)):
         yield fail(
             f"runtime.mode=spmd with {case.facts.build}" + " on XRT" * case.on_xrt,
             "SPMD needs PJRT and torch_xla 2.1 or later.",

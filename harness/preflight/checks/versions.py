@@ -6,7 +6,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from harness.preflight.checks.base import (
-    Case,
+    CheckCase,
     Findings,
     check,
     fail,
@@ -29,7 +29,7 @@ def matching_pair(series: Series) -> tuple[str, str]:
     return f"torch=={dotted(series)}.*", f"torch-xla=={dotted(series)}.*"
 
 
-def _installable(case: Case) -> list[Series]:
+def _installable(case: CheckCase) -> list[Series]:
     """Releases on the package index that have a wheel for this Python and load on this glibc."""
     python = Version(dotted(series_of(case.facts.python.version)))
     glibc = case.facts.python.glibc
@@ -42,7 +42,7 @@ def _installable(case: Case) -> list[Series]:
     ]
 
 
-def install_pair(case: Case, preferred: Series | None = None) -> str:
+def install_pair(case: CheckCase, preferred: Series | None = None) -> str:
     """How to get a torch and torch_xla that work here: the preferred release, else the newest."""
     options = _installable(case)
     if not options:
@@ -52,7 +52,7 @@ def install_pair(case: Case, preferred: Series | None = None) -> str:
 
 
 @check("versions.torch")
-def torch(case: Case) -> Findings:
+def torch(case: CheckCase) -> Findings:
     """torch and torch_xla are installed, and come from the same release, channel and C++ ABI.
     No wheel of torch_xla declares torch, so `pip check` cannot see this."""
     torch, xla, build = (
@@ -63,7 +63,7 @@ def torch(case: Case) -> Findings:
     if not torch:
         fix = case.install(matching_pair(build.series)[0]) if build else install_pair(case)
         yield fail("torch is not installed", "Nothing can run without it.", fix)
-    elif not xla and case.on_xla:
+    elif not xla and case.imports("torch_xla"):
         fix = install_pair(case, series_of(torch.parsed) if torch.parsed else None)
         yield fail(
             f"torch_xla is not installed beside {torch}",
@@ -82,7 +82,7 @@ def torch(case: Case) -> Findings:
         yield from _compare(case, torch.parsed, build)
 
 
-def _compare(case: Case, torch: Version, build: Build) -> Findings:
+def _compare(case: CheckCase, torch: Version, build: Build) -> Findings:
     both = f"torch {torch} and {build}"
     series = build.series
     if series_of(torch) != series:
@@ -90,7 +90,7 @@ def _compare(case: Case, torch: Version, build: Build) -> Findings:
         if series_of(torch) in _installable(case):
             fix += f", or keep torch: {case.install(matching_pair(series_of(torch))[1])}"
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"{both} do not match: {build} needs torch {dotted(series)}",
             "torch_xla is compiled against one torch release. With any other, `import torch_xla` "
             'dies on "undefined symbol".',
@@ -98,7 +98,7 @@ def _compare(case: Case, torch: Version, build: Build) -> Findings:
         )
     elif series <= _LAST_WITH_TWO_ABIS and _is_cxx11(torch) != _is_cxx11(build.version):
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"{both} do not match: only one is a cxx11 build",
             'With two C++ ABIs, `import torch_xla` dies on "undefined symbol".',
             case.install("--force-reinstall", *matching_pair(series)),
@@ -121,7 +121,7 @@ def _nights_differ(one: Version, other: Version) -> bool:
 
 
 @check("versions.release")
-def release(case: Case) -> Findings:
+def release(case: CheckCase) -> Findings:
     """The torch_xla release is in the version table. Any other is a warning, and is judged by
     the nearest earlier row."""
     build = case.facts.build
@@ -137,7 +137,7 @@ def release(case: Case) -> Findings:
             "Its needs are taken from the nearest release, and may differ.",
             f"Upgrade xla-harness, or {newest}",
         )
-    runs_here = case.config.recipe and case.facts.python.is_ours and case.on_xla
+    runs_here = case.config.recipe and case.facts.python.is_ours and case.imports("torch_xla")
     if runs_here and build.series < _OLDEST_FOR_RUNS:
         yield warn(
             f"{build} is older than {dotted(_OLDEST_FOR_RUNS)}",
@@ -148,7 +148,7 @@ def release(case: Case) -> Findings:
 
 
 @check("versions.python")
-def python(case: Case) -> Findings:
+def python(case: CheckCase) -> Findings:
     """This Python is one that the installed torch_xla was built for."""
     build, version = case.facts.build, case.facts.python.version
     if not build:
@@ -160,13 +160,15 @@ def python(case: Case) -> Findings:
     built_for = {f"3.{minor}" for minor in re.findall(r"cpython-3(\d+)", files)}
     if built_for and dotted(series_of(version)) not in built_for:
         yield fail_if(
-            case.on_xla,
+            case.imports("torch_xla"),
             f"{build} was built for Python {listed(sorted(built_for))}, and this is {version}",
             "The import fails with \"No module named '_XLAC'\".",
             case.install("--force-reinstall", "--no-deps", f"torch-xla=={build.version.public}"),
         )
     elif excluded := _excluding(case, version):
-        yield fail_if(case.on_xla, excluded, "It was installed by another interpreter.", fix)
+        yield fail_if(
+            case.imports("torch_xla"), excluded, "It was installed by another interpreter.", fix
+        )
     elif build.is_listed and not Version(oldest) <= Version(dotted(series_of(version))) <= Version(
         newest
     ):
@@ -178,7 +180,7 @@ def python(case: Case) -> Findings:
     yield ok(f"Python {version} suits {build}")
 
 
-def _excluding(case: Case, python: Version) -> str | None:
+def _excluding(case: CheckCase, python: Version) -> str | None:
     for package in map(case.facts.package, ("torch", "torch-xla")):
         try:
             if package and python.base_version not in SpecifierSet(package.requires_python or ""):

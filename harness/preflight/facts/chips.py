@@ -11,7 +11,7 @@ _GIB = 2**30
 
 
 @dataclass(frozen=True)
-class Generation:
+class ChipGeneration:
     name: str
     devices_per_chip: int
     device_memory: int
@@ -34,13 +34,13 @@ class Generation:
 GENERATIONS = {
     generation.name: generation
     for generation in (
-        Generation("v2", 2, 8 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 7.48),
-        Generation("v3", 2, 16 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 15.48),
-        Generation("v4", 1, 32 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 30.75),
-        Generation("v5e", 1, 16 * _GIB, True, 1, (2, 1), "v2-alpha-tpuv5-lite", 15.75),
-        Generation("v5p", 1, 95 * _GIB, True, 2, (2, 1), "v2-alpha-tpuv5", 95),
-        Generation("v6e", 1, 32 * _GIB, True, 1, (2, 5), "v2-alpha-tpuv6e", 31.25),
-        Generation("7x", 2, 96 * _GIB, True, 2, (2, 9), "v2-alpha-tpu7-ubuntu2404", 94.75),
+        ChipGeneration("v2", 2, 8 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 7.48),
+        ChipGeneration("v3", 2, 16 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 15.48),
+        ChipGeneration("v4", 1, 32 * _GIB, False, 2, (1, 13), "tpu-ubuntu2204-base", 30.75),
+        ChipGeneration("v5e", 1, 16 * _GIB, True, 1, (2, 1), "v2-alpha-tpuv5-lite", 15.75),
+        ChipGeneration("v5p", 1, 95 * _GIB, True, 2, (2, 1), "v2-alpha-tpuv5", 95),
+        ChipGeneration("v6e", 1, 32 * _GIB, True, 1, (2, 5), "v2-alpha-tpuv6e", 31.25),
+        ChipGeneration("7x", 2, 96 * _GIB, True, 2, (2, 9), "v2-alpha-tpu7-ubuntu2404", 94.75),
     )
 }
 # v2 and v3 share an id, and differ in their subsystem. torch_xla counts 0x0056 as a chip too.
@@ -61,7 +61,7 @@ class Chip:
     """One PCI function, which is what torch_xla counts and starts a process for."""
 
     address: str
-    generation: Generation
+    generation: ChipGeneration
     driver: str | None
     iommu_group: str | None
 

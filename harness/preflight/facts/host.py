@@ -25,8 +25,8 @@ from harness.preflight.facts.packages import Installed, Package, read_packages
 from harness.preflight.facts.processes import Holders, Process, describe_process, find_holders
 from harness.preflight.facts.resources import (
     Disk,
-    Limit,
     Memory,
+    ResourceLimit,
     read_disk,
     read_huge_pages,
     read_limit,
@@ -63,8 +63,8 @@ class Facts:
     memory: Memory | None
     shared_memory: Disk | None
     log_folder: Disk | None
-    open_files: Limit
-    locked_memory: Limit
+    open_files: ResourceLimit
+    locked_memory: ResourceLimit
     services: list[tuple[Service, Answer]]
     xrt: XrtConfig
     xrt_answers: dict[Endpoint, Answer]

@@ -37,7 +37,7 @@ class Disk:
 
 
 @dataclass(frozen=True)
-class Limit:
+class ResourceLimit:
     """None is unlimited."""
 
     soft: int | None
@@ -95,8 +95,8 @@ def read_disk(folder: Path) -> Disk | None:
         return None
 
 
-def read_limit(root: Path, label: str, which: int) -> Limit:
+def read_limit(root: Path, label: str, which: int) -> ResourceLimit:
     """From proc/, so that a sysroot can state it; else this process's own."""
     row = re.search(rf"^{label}\s+(\w+)\s+(\w+)", read(root / "proc/self/limits"), re.MULTILINE)
     values = row.groups() if row else map(str, resource.getrlimit(which))
-    return Limit(*map(_number, values))
+    return ResourceLimit(*map(_number, values))
