@@ -1,8 +1,9 @@
 """What the launcher, the worker processes and their ranks tell the supervisor."""
 
+from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 # An event or an order as it travels: a JSON object with a `kind`.
 Message = dict[str, Any]
@@ -25,8 +26,10 @@ class Event(BaseModel):
 
 
 def parse(message: Message) -> Event:
-    known = _KINDS.get(message["kind"])
-    return known.model_validate(message) if known else Custom(message=message)
+    # A recipe may have given a message of its own the name of an event.
+    with suppress(KeyError, ValidationError):
+        return _KINDS[message["kind"]].model_validate(message)
+    return Custom(message=message, rank=message.get("rank"))
 
 
 class Custom(Event, kind=""):
@@ -124,7 +127,7 @@ class StepDone(Event, kind="loss"):
 class Reported(Event, kind="metrics"):
     """Metrics for result.json. With a group they are TensorBoard scalars too."""
 
-    values: dict[str, Any]
+    values: dict[Any, Any]
     group: str | None = None
 
 
@@ -138,3 +141,13 @@ class Stopped(Event, kind="stopped"):
     """Training obeyed an order to stop. `outcome` says what was saved."""
 
     outcome: str
+
+
+class EngineReady(Event, kind="serving"):
+    """A server's engine has its weights and programs, and takes orders."""
+
+
+class EngineStep(Event, kind="step"):
+    """What one step of a server's engine did. Each update is a `serving.wire.Update`."""
+
+    updates: list[Any]

@@ -8,7 +8,7 @@ import pytest
 
 from harness.cli import COMMANDS
 from harness.config.compose import for_each_job
-from harness.qualify.noise import GATES
+from harness.qualify.noise import THRESHOLDS
 from tests.support import ROOT, run_harness
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -48,11 +48,11 @@ def test_the_readme_lists_every_page():
     assert not [page for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()]
 
 
-def test_the_table_of_gates_is_the_codes():
+def test_the_table_of_thresholds_is_the_codes():
     lines = (ROOT / "docs" / "qualify.md").read_text().splitlines()
-    for name, gate in GATES.items():
+    for name, limits in THRESHOLDS.items():
         assert any(
-            f"`{name}`" in ln and f"| {gate.floor:.0%} | {gate.cap:.0%} |" in ln for ln in lines
+            f"`{name}`" in ln and f"| {limits.floor:.0%} | {limits.cap:.0%} |" in ln for ln in lines
         )
 
 

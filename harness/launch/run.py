@@ -72,7 +72,7 @@ class TrainingPolicy(Policy):
     def __init__(self, supervisor: Supervisor, job: Job, result: Result) -> None:
         super().__init__(supervisor)
         self.stopped: Stopped | None = None
-        self._result = result
+        self._result, self._earlier = result, dict(result.metrics)
         self._restarts, self._allowed = 0, job.config.watchdog.restarts
         self._metrics = RunMetrics(result.started, job.placement.devices)
         self._progress = Progress()
@@ -88,7 +88,8 @@ class TrainingPolicy(Policy):
 
     def ended(self, watch: Watch) -> Fault | None:
         self._progress.close()
-        self._result.metrics |= self._metrics.metrics() | self.supervisor.memory.metrics()
+        measured = self._metrics.metrics() | self.supervisor.memory.metrics()
+        self._result.metrics = self._earlier | measured
         if self._allowed:
             self._result.metrics["restarts"] = self._restarts
         return watch.fault

@@ -40,7 +40,7 @@ class Reporter:
         self.emit(events.Heartbeat(phase=phase, step=self.step))
 
     def note(self, text: str, warning: bool = False) -> None:
-        self.emit(events.Note(text=text, warning=warning))
+        self.emit(events.Note(text=text, warning=bool(warning)))
 
     def metrics(self, values: dict[str, Any], group: str | None = None) -> None:
         """Add values to result.json. With a group they are TensorBoard scalars too."""

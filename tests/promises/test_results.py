@@ -87,7 +87,7 @@ def todays_run(tmp_path_factory):
 def judged(output, baseline, candidate):
     done = run_harness(output, "compare", f"baseline='{baseline}'", f"candidate='{candidate}'")
     assert done.code == 0, done.text
-    return {row["check"]: row["verdict"] for row in done.result["qualify"]["rows"]}
+    return {row["check"]: row["verdict"] for row in done.result["qualify"]["verdicts"]}
 
 
 def test_a_result_has_every_key_that_it_had(todays_run):

@@ -120,10 +120,10 @@ class ServingPolicy(Policy):
 
     def on_event(self, event: events.Event) -> None:
         match event:
-            case events.Custom(message={"kind": "step"}):
-                step = wire.Step.model_validate(event.message)
+            case events.EngineStep():
+                step = wire.Step(updates=event.updates)
                 self._server.call(self._front.dispatcher.take, step)
-            case events.Custom(message={"kind": "serving"}):
+            case events.EngineReady():
                 self._engine_up(partial(self._send, self._sender))
             case events.Counted():
                 self._front.metrics.late_compiles.set(event.values["compiles_after_warmup"])
