@@ -39,6 +39,10 @@ class Architecture:
     layers: int
     width: int
     heads: int
+    # Query head h uses KV head h // (heads // kv_heads). 0 stands for as many as `heads`.
+    kv_heads: int = 0
+    # 0 stands for width // heads.
+    head_size: int = 0
     mlp_width: int
     # Rows of the embedding. The tokenizer may have fewer ids.
     vocabulary: int
@@ -59,9 +63,9 @@ class Architecture:
     bos_id: int | None = None
     eos_ids: tuple[int, ...] = ()
 
-    @property
-    def head_size(self) -> int:
-        return self.width // self.heads
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
+        object.__setattr__(self, "head_size", self.head_size or self.width // self.heads)
 
     @property
     def parameters(self) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from harness.models import model
 from harness.models.architecture import Architecture
-from harness.models.model import attend_with_cache
+from harness.models.attention import attend_with_cache
 from harness.models.shapes import PAGE, Bucket, Shapes
 from harness.runtime.grid import REPLICAS, SHARDS, Grid, Layout
 from harness.runtime.protocol import Tensors
@@ -45,7 +45,8 @@ class ModelRunner:
         self.outer = outer
         self.grid = grid
         self.architecture = architecture
-        size = (shapes.spare_page + 1) * PAGE, self.architecture.width // grid.shards
+        kv_width = architecture.kv_heads * architecture.head_size
+        size = (shapes.spare_page + 1) * PAGE, kv_width // grid.shards
         empty = torch.zeros(size, dtype=outer["embedding"].dtype)
         self.caches = [
             {name: grid.put([empty], layout) for name, layout in _CACHE.items()}
@@ -53,10 +54,7 @@ class ModelRunner:
         ]
         angles = model.rotary_angles(self.architecture, torch.arange(shapes.context))
         cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1)
-        self._start = {
-            "embedding": self.outer["embedding"],
-            "cos_sin": grid.put([cos_sin], (None,) * 3),
-        }
+        self._start = self.outer | {"cos_sin": grid.put([cos_sin], (None,) * 3)}
         self._embed = grid.compile(self._embed_step, _HIDDEN | _CONTEXT)
         self._block = grid.compile(self._block_step, _HIDDEN | _CACHE)
         self._head = grid.compile(self._head_step, {})
@@ -142,7 +140,7 @@ class ModelRunner:
         tokens, positions, kv_slots = inputs["tokens"].unbind(-1)
         everywhere = torch.arange(inputs["pages"].shape[1] * PAGE, device=tokens.device)
         return {
-            "hidden": model.embed(state, tokens.flatten()),
+            "hidden": model.embed(self.architecture, state, tokens.flatten(), positions.flatten()),
             "cos_sin": state["cos_sin"].index_select(0, positions.flatten()),
             "kv_slots": kv_slots.flatten(),
             "visible": everywhere <= positions[..., None],
