@@ -5,12 +5,16 @@ import os
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 from pathlib import Path
+
+import numpy as np
 
 from harness.models.plan.memory import Settings
 from harness.models.weights.reader import Weights
 from harness.runtime.eager import EagerRuntime
 from harness.serving.engine.engine import Engine
+from harness.serving.engine.runner import BatchRow
 from harness.serving.wire import Sampling, Submit
 from recipes.gptj.recipe import load_runner
 
@@ -72,3 +76,14 @@ def _start(devices, execution, function, arguments):
     os.environ.update(PJRT_DEVICE="CPU", CPU_NUM_DEVICES=str(devices))
     xr.use_spmd()
     return function(SpmdRuntime(execution, Lockstep(), print), *arguments)
+
+
+def cached_logits(runner, tokens):
+    """[tokens, vocabulary] through the KV cache: in uneven chunks, then a token at a time."""
+    starts = [n for n in (0, 16, 21, 37, *range(50, len(tokens))) if n < len(tokens)]
+    pages = runner.shapes.pages_of(runner.shapes.slots // 2)
+    rows = [
+        BatchRow(replica=0, pages=pages, start=start, tokens=tokens[start:end], wanted=end - start)
+        for start, end in pairwise([*starts, len(tokens)])
+    ]
+    return np.concatenate([runner.run([row])[0] for row in rows])

@@ -122,6 +122,8 @@ class Update(WireModel):
     id: int
     # One for each prompt token but the first. Sent whole and once, no later than the first token.
     prompt: list[Token] | None = None
+    # In a sequence's first update: how many of its prompt's tokens were in the cache already.
+    cached: int | None = None
     tokens: list[Token] = []
     # As many as were asked for, best first. `finish` is the best one's.
     beams: list[Beam] = []
