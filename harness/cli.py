@@ -13,10 +13,18 @@ import psutil
 from harness.config.compose import for_each_job
 from harness.config.errors import suggest
 from harness.config.schema import CommandConfig
-from harness.console import complain
+from harness.console import complain, note
 from harness.errors import ConfigError, HarnessError
 from harness.result import Result
-from harness.signals import Signalled, interruption, raise_on_signals
+from harness.signals import (
+    Signalled,
+    hold_signals,
+    ignore_signals,
+    interruption,
+    raise_on_signals,
+    received,
+)
+from harness.streams import guarded_streams
 
 # Each is a module in `harness.commands`, with the Hydra config named here.
 COMMANDS = {
@@ -32,16 +40,25 @@ COMMANDS = {
 
 
 def main() -> NoReturn:
-    raise_on_signals()
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    with guarded_streams(hurried=received):
+        code = _exit_code(sys.argv[1:])
+    ignore_signals()
+    sys.exit(code)
+
+
+def _exit_code(arguments: list[str]) -> int:
     try:
-        sys.exit(_run_jobs(*_split_command(sys.argv[1:])))
-    except HarnessError as error:
-        complain(error.message)
-        sys.exit(error.exit_code)
+        try:
+            raise_on_signals()
+            return _run_jobs(*_split_command(arguments))
+        finally:
+            hold_signals()
     except Signalled as signalled:
-        sys.exit(128 + signalled.number)
+        return 128 + signalled.number
+    except Exception as error:
+        failure = _as_failure(error)
+        complain(failure.message)
+        return failure.exit_code
 
 
 def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
@@ -81,14 +98,24 @@ def _execute(name: str, command: ModuleType, config: CommandConfig, started: flo
     result = Result(name, Path(config.output), keys, started=started)
     result.open()
     try:
-        command.execute(config, result)
-    except HarnessError as error:
-        result.failure = error
-    except Signalled as signalled:
-        result.failure = interruption(signalled.number)
-    except Exception:
-        result.failure = HarnessError(f"This is a bug in the harness.\n{traceback.format_exc()}")
+        try:
+            raise_on_signals()
+            command.execute(config, result)
+        finally:
+            hold_signals()
+    except (Exception, Signalled) as error:
+        result.failure = _as_failure(error)
     result.close()
+    if result.earlier:
+        note(f"The folder's earlier result is kept as {result.earlier}")
     if result.failure:
         complain(result.failure.message)
     return result.exit_code
+
+
+def _as_failure(error: BaseException) -> HarnessError:
+    if isinstance(error, Signalled):
+        return interruption(error.number)
+    if isinstance(error, HarnessError):
+        return error
+    return HarnessError(f"This is a bug in the harness.\n{traceback.format_exc()}")

@@ -23,6 +23,11 @@ def warn(text: str) -> None:
     stderr.print(Text.assemble(("warning: ", "bold yellow"), redact(text)))
 
 
+def note(text: str) -> None:
+    """Beside a command's output, and no part of it."""
+    stderr.print(Text(redact(text), "dim"))
+
+
 def relay(stream: str, text: str) -> None:
     """A worker's output, as it wrote it. A live progress bar intercepts these streams."""
     file = getattr(sys, stream)

@@ -51,6 +51,10 @@ class InputError(HarnessError):
     kind = "input"
 
 
+class OccupiedError(ConfigError, InputError):
+    """A folder holds other work. The command writes nothing there, not even its result."""
+
+
 class PreflightError(HarnessError):
     exit_code = ExitCode.PREFLIGHT
     kind = "preflight"

@@ -1,18 +1,26 @@
-"""result.json: what a command did, for scripts and for later comparison."""
+"""result.json: what a command did, for scripts and for later comparison.
+
+A result is never destroyed. A command that refuses a folder leaves it as it was, and any other
+keeps the earlier result beside its own.
+"""
 
 import fcntl
 import json
+import os
+import re
 import socket
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any, Literal, get_args
 
-from harness.errors import ConfigError, HarnessError
+from harness.errors import ConfigError, HarnessError, OccupiedError
 from harness.findings import Finding
 from harness.redact import redact_json
 
 SCHEMA = 1
+_EARLIER = re.compile(r"result\.(\d+)\.json")
 # Beside the result of `qualify` and of `compare`.
 REPORTS = ("junit.xml", "report.md", "report.html")
 # Of a suite, gravest first. The candidate's certain fault precedes what `git bisect` skips.
@@ -49,6 +57,9 @@ class Result:
     failure: HarnessError | None = None
     # When the command began, on the monotonic clock.
     started: float = field(default_factory=time.monotonic)
+    # Where the result that was in the folder is now.
+    earlier: Path | None = field(default=None, init=False)
+    _found: set[str] = field(default_factory=set, init=False)
     _host_index: int = field(default=0, init=False)
     _lock: IO[str] | None = field(default=None, init=False)
 
@@ -76,46 +87,81 @@ class Result:
     def open(self) -> None:
         try:
             self.output.mkdir(parents=True, exist_ok=True)
+            self._found = {entry.name for entry in self.output.iterdir()}
         except OSError as error:
             raise self._unwritable(error) from error
 
     def claim(self, host_index: int = 0) -> None:
-        """Keep other jobs out of the folder, and drop a result that could pass for this one's.
+        """Keep other jobs out of the folder, and set aside a result that could pass for this one's.
 
         The hosts of a pod may share the folder, so each has a lock of its own.
         """
         self._host_index = host_index
         try:
-            lock = (self.output / f".lock-{host_index}").open("w")
+            lock = self._lock_path.open("a")
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._set_aside()
             self._lock = lock
-            self.path.unlink(missing_ok=True)
         except BlockingIOError:
             lock.close()
-            raise ConfigError(
+            raise OccupiedError(
                 f"Another job is using output={self.output}. Wait for it, or choose another folder."
             ) from None
         except OSError as error:
             raise self._unwritable(error) from error
 
     def close(self) -> None:
-        """Write the result, unless the folder is another job's."""
+        """Write the result, unless the command refuses the folder."""
         try:
-            if not self._lock:
-                self.claim(self._host_index)
-            self._write()
+            # An empty folder is not what was refused: that was train.checkpoint_root.
+            if isinstance(self.failure, OccupiedError) and self._found:
+                self._withdraw()
+            else:
+                if not self._lock:
+                    self.claim(self._host_index)
+                self._write()
         except ConfigError as error:
+            if self.failure and self.failure.message != error.message:
+                self.failure.message += f"\nNo result was written. {error.message}"
             self.failure = self.failure or error
         if self._lock:
             self._lock.close()
 
+    @property
+    def _lock_path(self) -> Path:
+        return self.output / f".lock-{self._host_index}"
+
+    def _set_aside(self) -> None:
+        taken = (_EARLIER.fullmatch(entry.name) for entry in self.output.iterdir())
+        number = 1 + max((int(name[1]) for name in taken if name), default=0)
+        # There is none, or another host of the pod has just moved it.
+        with suppress(FileNotFoundError):
+            self.earlier = self.path.rename(self.output / f"result.{number}.json")
+
+    def _withdraw(self) -> None:
+        """Undo `claim`."""
+        with suppress(OSError):
+            if self.earlier:
+                self.earlier.rename(self.path)
+                self.earlier = None
+            if self._lock and self._lock_path.name not in self._found:
+                self._lock_path.unlink()
+
     def _write(self) -> None:
-        """Atomically. Where the hosts of a pod share the folder, host 0's result stands."""
-        if self._host_index and (self.output / ".lock-0").exists():
-            return
-        partial = self.output / f".result-{self._host_index}"
+        text = json.dumps(redact_json(self.to_json()), indent=2) + "\n"
         try:
-            partial.write_text(json.dumps(redact_json(self.to_json()), indent=2) + "\n")
+            if self._host_index:
+                # Since `claim`, only a host that shares the folder can have put a result there.
+                # Host 0's stands, whether it came first or comes later.
+                with suppress(FileExistsError), self.path.open("x") as file:
+                    file.write(text)
+                return
+            partial = self.output / ".result-0"
+            with partial.open("w") as file:
+                file.write(text)
+                file.flush()
+                # A pre-empted machine does not write back its page cache.
+                os.fsync(file.fileno())
             partial.replace(self.path)
         except OSError as error:
             raise self._unwritable(error) from error

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.errors import Blame, DeadlineError, Fault, HarnessError, WorkerError, where, who_starts
 from harness.events import Starting
 from harness.runtime import stacks
-from harness.signals import interruption
+from harness.signals import interruption, received
 
 
 @dataclass
@@ -33,7 +33,8 @@ def _about(rank: Rank, kind: type[HarnessError], message: str) -> HarnessError:
 
 
 def preemption(outcome: str = "") -> HarnessError:
-    return interruption(signal.SIGTERM, outcome)
+    """Where we got no signal ourselves, a worker or another host got SIGTERM."""
+    return interruption(received() or signal.SIGTERM, outcome)
 
 
 def how_it_ended(status: int, out_of_memory: bool) -> str:

@@ -1,9 +1,8 @@
 """The one restart loop: attempts at a job, on this host and in step with the others."""
 
-import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 
 from harness.config.schema import WatchdogConfig
 from harness.errors import Fault, HarnessError, WorkerError
@@ -14,7 +13,7 @@ from harness.launch.launcher import Launcher, Limit
 from harness.launch.memory import MemoryWatch
 from harness.launch.watch import Watch
 from harness.pod.peers import Peers
-from harness.signals import Signalled, interruption
+from harness.signals import Signalled, deferring, interruption
 
 # Bad input and wrong numbers would only come again.
 RESTARTABLE = ("worker", "deadline")
@@ -121,11 +120,6 @@ class Supervisor(ExitStack):
         if (imported := self.launcher.await_import(limit)).status == "fail":
             raise WorkerError(f"{imported.found}\nfix: {imported.fix}", phase="import")
 
-    @contextmanager
-    def deferring_sigterm(self) -> Iterator[None]:
-        """Note SIGTERM in `preempted`, so that there is time to save or to drain."""
-        before = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "preempted", True))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, before)
+    def deferring_sigterm(self) -> AbstractContextManager[None]:
+        """Note SIGTERM and SIGHUP in `preempted`, so that there is time to save or to drain."""
+        return deferring(lambda: setattr(self, "preempted", True))

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from harness.config.schema import ConvertConfig
-from harness.errors import InputError
+from harness.errors import InputError, OccupiedError
 from harness.models.weights.config import CONFIG, gptj_config, read_architecture
 from harness.models.weights.files import ENTRY_FILES, SAFETENSORS_INDEX
 from harness.models.weights.layout import PROJECTIONS, module_of, stored_name
@@ -37,7 +37,9 @@ def convert(config: ConvertConfig, say: Callable[[str], None]) -> dict[str, int]
     """One shard is in memory at a time. The index arrives last, so a model is whole or absent."""
     output, source = Path(config.output), find_model(config.source, config.revision)
     if taken := [name for name in ENTRY_FILES if (output / name).exists()]:
-        raise InputError(f"output={output} has a model already ({taken[0]}). Choose a new folder.")
+        raise OccupiedError(
+            f"output={output} has a model already ({taken[0]}). Choose a new folder."
+        )
     if read_architecture(source.folder).family == "gpt_neox":
         raise InputError(
             f"{config.source} is a GPT-NeoX, whose second LayerNorm and attention biases have no "

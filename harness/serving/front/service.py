@@ -12,6 +12,7 @@ from harness import events
 from harness.console import say, warn
 from harness.errors import Fault, HarnessError, PreflightError, WorkerError
 from harness.job import Job
+from harness.launch.faults import preemption
 from harness.launch.metrics import RunMetrics
 from harness.launch.progress import Progress
 from harness.launch.setup import Setup
@@ -24,7 +25,6 @@ from harness.serving.front.checks import listen, unusable_port
 from harness.serving.front.request import ModelInfo
 from harness.serving.front.self_check import start_self_check
 from harness.serving.front.server import Server
-from harness.signals import interruption
 from harness.units import plural
 
 # How long an engine that was told to stop has to report its counters.
@@ -86,7 +86,7 @@ class ServingPolicy(Policy):
         if self.supervisor.preempted:
             left = len(self._front.open)
             cut = f"{plural(left, 'request')} did not end within serve.drain_s."
-            raise interruption(signal.SIGTERM, cut if left else "Every open request was answered.")
+            raise preemption(cut if left else "Every open request was answered.")
         if self._self_check:
             self._metrics["greedy_tokens"] = replies = self._self_check.result()
             say(f"All {len(replies)} prompts got the same tokens as from eager PyTorch.")
