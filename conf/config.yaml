@@ -36,12 +36,14 @@ train:
   epochs: 1
   batch_size: null    # over all devices, which must divide it
   default_batch_size: 128  # the recipe's: used when batch_size is null, rounded up to divide
-  optimizer: sgd      # sgd, adagrad or rowwise_adagrad
+  optimizer: sgd      # sgd, adagrad, rowwise_adagrad (for tables) or adamw (not for tables)
   lr: 0.01
   warmup_steps: 0     # the rate rises linearly over this many steps,
   decay_start: 0      # and from this step on
   decay_steps: 0      # falls quadratically over this many. 0: no decay
   momentum: 0         # of sgd
+  betas: [0.9, 0.999] # of adamw,
+  eps: 1e-8           # as is this
   weight_decay: 0     # this and momentum leave embedding tables alone, whose updates are sparse
   checkpoint_every: null  # in steps. The last step is then saved too
   checkpoint_keep: 2      # the newest this many

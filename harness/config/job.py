@@ -65,6 +65,10 @@ class RecipeSpec(Section):
         """What replaces `train.default_batch_size` on these devices, if anything does."""
         return None
 
+    def unusable_optimizer(self, train: TrainConfig) -> str | None:
+        """Why the recipe cannot use `train.optimizer`, and what to use instead."""
+        return None
+
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
         return Needs()
 
@@ -137,4 +141,13 @@ class JobConfig(CommandConfig):
         problem = self.train.uneven_batch(self.runtime.devices or 1)
         if problem:
             raise ValueError(". ".join(problem))
+        return self
+
+    @model_validator(mode="after")
+    def _optimizer_fits(self) -> JobConfig:
+        if self.recipe and (reason := self.recipe.unusable_optimizer(self.train)):
+            raise ValueError(
+                f"recipe={self.recipe.name} cannot use train.optimizer={self.train.optimizer}: "
+                f"{reason}"
+            )
         return self

@@ -15,6 +15,7 @@ _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 Count = Annotated[int, Field(ge=1)]
 Index = Annotated[int, Field(ge=0)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
 # `key=a` means `key=[a]`, and null means none.
@@ -80,12 +81,12 @@ class TrainConfig(Section):
     epochs: Count
     batch_size: Count | None
     default_batch_size: Count
-    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad"]
+    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adamw"]
     lr: Annotated[float, Field(ge=0)]
     warmup_steps: Index
     decay_start: Index
     decay_steps: Index
-    momentum: Annotated[float, Field(ge=0, lt=1)]
+    momentum: Decay
     weight_decay: Annotated[float, Field(ge=0)]
     checkpoint_every: Count | None
     checkpoint_keep: Annotated[int, Field(ge=2)]
@@ -93,6 +94,8 @@ class TrainConfig(Section):
     resume: Text | None
     profile_from: Count | None
     profile_steps: Count
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: Annotated[float, Field(gt=0)] = 1e-8
 
     def global_batch(self, devices: int) -> int:
         """The user's batch as it is, or the recipe's rounded up to a multiple of the devices."""

@@ -1,6 +1,7 @@
 """Optimisers for weights that every device holds. Their state exists from the first step on, and
 the rate is a tensor, so that the step compiles once."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -25,33 +26,58 @@ def warmup_and_decay(train: TrainConfig, step: int) -> float:
 
 
 class Optimizer:
-    """As `torch.optim.SGD` and `Adagrad`. Row-wise Adagrad differs for tables only."""
+    """As `torch.optim.SGD`, `Adagrad` and `AdamW`. Row-wise Adagrad differs for tables only."""
 
     def __init__(self, runtime: Runtime, train: TrainConfig) -> None:
         self._runtime = runtime
         self._train = train
-        self._adagrad = train.optimizer != "sgd"
-        self._slot = "squares" if self._adagrad else "momentum" if train.momentum else None
 
     def initial_state(self, weights: Tensors) -> Tensors:
         """The weights, and what the optimiser keeps beside them."""
-        kept = weights.items() if self._slot else ()
-        return weights | {f"{self._slot}.{name}": torch.zeros_like(w) for name, w in kept}
+        kind, state = self._train.optimizer, dict(weights)
+        for name, weight in weights.items():
+            if kind == "adamw" or (kind == "sgd" and self._train.momentum):
+                state[f"momentum.{name}"] = torch.zeros_like(weight)
+            if kind != "sgd":
+                state[f"squares.{name}"] = torch.zeros_like(weight)
+            if kind == "adamw":
+                state[f"steps.{name}"] = torch.zeros(1)
+        return state
 
     def update(self, state: Tensors, gradients: Tensors, lr: Tensor) -> None:
         """`gradients` are this rank's share. They are summed over the ranks here."""
-        train = self._train
+        rules = {"sgd": self._sgd, "adamw": self._adamw}
+        direction = rules.get(self._train.optimizer, self._adagrad)
         summed = self._runtime.all_reduce(list(gradients.values()))
         for name, gradient in zip(gradients, summed, strict=True):
-            weight = state[name]
-            if train.weight_decay:
-                gradient = gradient + train.weight_decay * weight
-            if self._adagrad:
-                squares = state[f"squares.{name}"].add_(gradient * gradient)
-                gradient = gradient / (squares.sqrt() + ADAGRAD_EPSILON)
-            elif train.momentum:
-                gradient = state[f"momentum.{name}"].mul_(train.momentum).add_(gradient)
-            weight.sub_(lr * gradient)
+            state[name].sub_(lr * direction(state, name, gradient))
+
+    def _sgd(self, state: Tensors, name: str, gradient: Tensor) -> Tensor:
+        gradient, momentum = self._with_decay(gradient, state[name]), self._train.momentum
+        return state[f"momentum.{name}"].mul_(momentum).add_(gradient) if momentum else gradient
+
+    def _adagrad(self, state: Tensors, name: str, gradient: Tensor) -> Tensor:
+        gradient = self._with_decay(gradient, state[name])
+        squares = state[f"squares.{name}"].add_(gradient * gradient)
+        return gradient / (squares.sqrt() + ADAGRAD_EPSILON)
+
+    def _adamw(self, state: Tensors, name: str, gradient: Tensor) -> Tensor:
+        first, second = self._train.betas
+        steps = state[f"steps.{name}"].add_(1).squeeze(0)
+        mean = _running_mean(state[f"momentum.{name}"], gradient, first, steps)
+        squares = _running_mean(state[f"squares.{name}"], gradient * gradient, second, steps)
+        return self._with_decay(mean / (squares.sqrt() + self._train.eps), state[name])
+
+    def _with_decay(self, direction: Tensor, weight: Tensor) -> Tensor:
+        decay = self._train.weight_decay
+        return direction + decay * weight if decay else direction
+
+
+def _running_mean(kept: Tensor, value: Tensor, beta: float, steps: Tensor) -> Tensor:
+    """Update `kept`, and return it without the bias that comes of starting at zero."""
+    kept.mul_(beta).add_((1 - beta) * value)
+    # In float32, 1 - beta ** steps would lose half its digits at first.
+    return kept / -(steps * math.log(beta)).expm1() if beta else kept
 
 
 def loss_and_gradients(

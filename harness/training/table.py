@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from harness.errors import ConfigError
 from harness.runtime.protocol import Runtime, Tensors
 from harness.training.optimizer import ADAGRAD_EPSILON
 from harness.training.task import InitialState, Rows
@@ -26,6 +27,11 @@ class Lookup:
 
 class ShardedTable:
     def __init__(self, runtime: Runtime, name: str, optimizer: str) -> None:
+        if optimizer not in ("sgd", "adagrad", "rowwise_adagrad"):
+            raise ConfigError(
+                f"The table '{name}' cannot use {optimizer}, since its updates are sparse. Use "
+                "sgd, adagrad or rowwise_adagrad."
+            )
         self._runtime = runtime
         self._name = name
         self._optimizer = optimizer

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from harness.config.job import JobConfig, Needs, RecipeSpec
-from harness.config.schema import Count, Section, Texts
+from harness.config.schema import Count, Section, Texts, TrainConfig
 from harness.errors import InputError
 from harness.findings import Finding
 from harness.placement import Placement
@@ -113,6 +113,14 @@ class DlrmSpec(RecipeSpec):
     def identity(self) -> dict[str, Any]:
         model = self.model.model_dump(exclude={"rows", "bag_size"})
         return {"_target_": self.target, "model": model | {"tables": self.model.table_rows}}
+
+    def unusable_optimizer(self, train: TrainConfig) -> str | None:
+        if train.optimizer == "adamw":
+            return (
+                "it changes every row at every step, and the tables' updates are sparse. Use sgd, "
+                "adagrad or rowwise_adagrad"
+            )
+        return None
 
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
         model, train = self.model, config.train

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from harness.config.job import JobConfig, Needs, RecipeSpec
-from harness.config.schema import Count, Section, Text
+from harness.config.schema import Count, Section, Text, TrainConfig
 from harness.errors import InputError
 from harness.findings import Finding
 from harness.placement import Placement
@@ -90,6 +90,12 @@ class ResNetSpec(RecipeSpec):
     def default_batch(self, placement: Placement) -> int | None:
         return TPU_DEVICE_BATCH * placement.devices if placement.device == "tpu" else None
 
+    def unusable_optimizer(self, train: TrainConfig) -> str | None:
+        # Checkpoints of it exist, in which it acted as Adagrad, and they must still resume.
+        if train.optimizer == "rowwise_adagrad" and not train.resume:
+            return "it is for embedding tables, and this model has none. Use sgd, adagrad or adamw"
+        return None
+
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
         try:
             weights = self.model.weights(self.classes) * _FLOAT
@@ -100,10 +106,11 @@ class ResNetSpec(RecipeSpec):
         value_bytes = 2 if placement.device == "tpu" else 2 * _FLOAT
         process_batch = share * placement.local_devices // placement.processes
         pixel_bytes = 3 * (_HOST_BATCHES if self.data.path else _FLOAT)
+        state = (3 if config.train.optimizer == "adamw" else 2) * weights
         return Needs(
-            device_bytes=3 * weights + share * self.model.activations(size) * value_bytes,
+            device_bytes=state + weights + share * self.model.activations(size) * value_bytes,
             process_bytes=_COMPILER_BYTES + process_batch * size**2 * pixel_bytes,
-            disk_bytes=config.checkpoint_disk(2 * weights),
+            disk_bytes=config.checkpoint_disk(state),
             packages=("numpy", "safetensors", "torchvision", "pillow"),
             summary=f"{plural(share, 'image')} of {size} x {size} on each device",
             smaller="lower train.batch_size or recipe.data.size",

@@ -1,0 +1,53 @@
+"""The optimisers against torch.optim, and the refusal of one that a recipe cannot use."""
+
+import pytest
+import torch
+
+from harness.errors import ConfigError
+from harness.runtime.eager import EagerRuntime
+from harness.training.optimizer import Optimizer
+from harness.training.table import ShardedTable
+from tests.jobs import config_of
+
+
+@pytest.mark.parametrize(
+    ("kind", "stock", "keys"),
+    [
+        ("adamw", torch.optim.AdamW, {"weight_decay": 0}),
+        ("adamw", torch.optim.AdamW, {"weight_decay": 0.1, "betas": [0.8, 0.95], "eps": 1e-3}),
+        ("adamw", torch.optim.AdamW, {"weight_decay": 0.1, "betas": [0.0, 0.5]}),
+        ("adagrad", torch.optim.Adagrad, {"weight_decay": 0.1}),
+        ("sgd", torch.optim.SGD, {"weight_decay": 0.1, "momentum": 0.9}),
+    ],
+)
+def test_weights_are_those_of_torch_optim(kind, stock, keys):
+    overrides = [f"train.{key}={value}" for key, value in keys.items()]
+    ours = Optimizer(EagerRuntime(None), config_of(f"train.optimizer={kind}", *overrides).train)
+    random = torch.Generator().manual_seed(0)
+    weights = {"matrix": torch.randn(5, 3, generator=random), "scalar": torch.tensor(0.5)}
+    state = ours.initial_state({name: weight.clone() for name, weight in weights.items()})
+    theirs = stock(weights.values(), **keys)
+    for step in range(1, 31):
+        for weight in weights.values():
+            weight.grad = torch.randn(weight.shape, generator=random) / step
+        theirs.param_groups[0]["lr"] = lr = 0.1 / step**0.5
+        ours.update(state, {name: w.grad for name, w in weights.items()}, torch.tensor(lr))
+        theirs.step()
+    for name, weight in weights.items():
+        torch.testing.assert_close(state[name], weight, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("recipe", "kind"), [("dlrm", "adamw"), ("resnet50", "rowwise_adagrad")])
+def test_an_optimiser_that_the_recipe_cannot_use_is_refused(recipe, kind):
+    with pytest.raises(ConfigError, match=f"{recipe} cannot use train.optimizer={kind}.*Use sgd"):
+        config_of(f"recipe={recipe}", f"train.optimizer={kind}")
+
+
+def test_a_resnet_checkpoint_of_rowwise_adagrad_may_still_resume():
+    keys = ["recipe=resnet50", "train.optimizer=rowwise_adagrad", "train.resume=earlier"]
+    assert config_of(*keys).train.optimizer == "rowwise_adagrad"
+
+
+def test_a_table_of_a_users_recipe_refuses_adamw():
+    with pytest.raises(ConfigError, match="'items' cannot use adamw"):
+        ShardedTable(EagerRuntime(None), "items", "adamw")
