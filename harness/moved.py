@@ -108,6 +108,8 @@ MOVED = {
     "recipes.dlrm.sources": "recipes.dlrm.data",
     "recipes.dlrm.spec:Data": "recipes.dlrm.spec:DlrmData",
     "recipes.dlrm.spec:Model": "recipes.dlrm.spec:DlrmModel",
+    "recipes.gptj.architecture:FAMILY_NAMES": "harness.models.families:FAMILY_NAMES",
+    "recipes.gptj.weights.config:CODEGEN_BLOCKS": "harness.models.families.codegen:BLOCKS",
     "recipes.gptj.attention": "harness.models.attention",
     "recipes.gptj.model:rotate": "harness.models.attention:rotate",
     "recipes.gptj.layers": "harness.models.loading",

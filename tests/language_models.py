@@ -7,17 +7,49 @@ from pathlib import Path
 
 import pytest
 
-FAMILIES = ("gptj", "codegen", "gpt_neox")
+FAMILIES = ("gptj", "codegen", "gpt_neox", "llama", "mistral", "qwen2", "qwen3", "opt")
 PYTHIA = "EleutherAI/pythia-70m"
 # Odd, so that every split pads it, and past the tokenizer's ids, as in the real models.
 VOCABULARY, TOKENIZER_IDS = 331, 320
 END_OF_TEXT, END_ID = "<|endoftext|>", 0
 CONTEXT = 128
 
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+OPT_13B = {"model_type": "opt", "hidden_size": 5120, "ffn_dim": 20480}
+OPT_13B |= {"num_hidden_layers": 40, "num_attention_heads": 40}
+
 # Found on import, before the tests' own XDG_CACHE_HOME is set, so that a download is kept.
 _CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _HF_HOME = Path(os.environ.get("HF_HOME") or _CACHE_HOME / "huggingface")
 HUB_CACHE = Path(os.environ.get("HF_HUB_CACHE") or _HF_HOME / "hub")
+
+_GPTJ_SIZES = {"n_embd": 64, "n_layer": 2, "n_head": 8, "n_positions": CONTEXT, "rotary_dim": 4}
+_SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 8}
+_SIZES |= {"max_position_embeddings": CONTEXT}
+_LLAMA_SIZES = _SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 8}
+_OWN_SIZES = {
+    "gptj": _GPTJ_SIZES,
+    "codegen": _GPTJ_SIZES,
+    "gpt_neox": _SIZES | {"intermediate_size": 256, "rotary_pct": 0.5},
+    "opt": _SIZES | {"ffn_dim": 96},
+}
 
 _CORPUS = (
     "The capital of France is Paris, and the capital of Italy is Rome.\n\n"
@@ -54,11 +86,7 @@ def random_model(family="gptj", *, seed=0, **keys):
     import transformers
 
     sizes = {"vocab_size": VOCABULARY, "bos_token_id": END_ID, "eos_token_id": END_ID}
-    if family == "gpt_neox":
-        sizes |= {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 8}
-        sizes |= {"intermediate_size": 256, "max_position_embeddings": CONTEXT, "rotary_pct": 0.5}
-    else:
-        sizes |= {"n_embd": 64, "n_layer": 2, "n_head": 8, "n_positions": CONTEXT, "rotary_dim": 4}
+    sizes |= _OWN_SIZES.get(family, _LLAMA_SIZES)
     config = transformers.AutoConfig.for_model(family, **sizes | keys)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     generator = torch.Generator().manual_seed(seed)

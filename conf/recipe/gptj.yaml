@@ -1,5 +1,5 @@
 # @package _global_
-# Serves a GPT-J, CodeGen or GPT-NeoX (Pythia) model over HTTP.
+# Serves a language model over HTTP: by default GPT-J 6B. docs/models.md lists the families.
 defaults:
   - /serve
   - _self_

@@ -1,12 +1,13 @@
-"""One description of GPT-J, CodeGen and GPT-NeoX models, and the tensors that it implies.
+"""One description of a decoder, and the tensors that it implies. A family may subclass it.
 
-Canonical tensors, with D width, H heads, S head size, F MLP width and V vocabulary:
+Canonical tensors, with D width, H heads, K KV heads, S head size, F MLP width and V vocabulary:
 
     embedding                               [V, D]
     layers.N.attention_norm.{weight,bias}   [D]
     layers.N.mlp_norm.{weight,bias}         [D]         if `mlp_norm`
-    layers.N.{query,key,value}.weight       [D, H, S]
-    layers.N.{query,key,value}.bias         [H, S]      if `attention_bias`
+    layers.N.query.weight                   [D, H, S]
+    layers.N.{key,value}.weight             [D, K, S]
+    layers.N.{query,key,value}.bias         [H or K, S] if `attention_bias`
     layers.N.output.weight                  [H, S, D]
     layers.N.output.bias                    [D]         if `attention_bias`
     layers.N.up.{weight,bias}               [D, F], [F]
@@ -15,27 +16,39 @@ Canonical tensors, with D width, H heads, S head size, F MLP width and V vocabul
     head.weight                             [D, V]
     head.bias                               [V]         if `head_bias`
 
-Matrices are [in, out]. Rotary embedding rotates adjacent pairs (0, 1), (2, 3)... of the first
-`rotary_size` entries of each query and key head, in every family: the reader reorders NeoX's.
+Matrices are [in, out], and a name without a dot is a table. Rotary embedding rotates adjacent pairs
+(0, 1), (2, 3)... of the first `rotary_size` entries of each query and key head, in every family:
+the reader reorders them.
 """
 
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
+from math import lcm, prod
 from typing import Literal
 
-Family = Literal["gptj", "codegen", "gpt_neox"]
 # `gelu` is the exact one, and `gelu_tanh` its approximation.
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
 Shape = tuple[int, ...]
 
-FAMILY_NAMES: dict[Family, str] = {"gptj": "GPT-J", "codegen": "CodeGen", "gpt_neox": "GPT-NeoX"}
+PROJECTIONS = ("query", "key", "value")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RotaryScaling:
+    """Slows pairs down by `factor`, so that more positions fit. By default all: linear scaling."""
+
+    factor: float
+    # Llama 3 goes by a pair's turns over the `context` that it was first trained on. It slows those
+    # with fewer than the first number, spares those with more than the second, and blends between.
+    context: int = 0
+    turns: tuple[float, float] = (0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """This holds what config.json says. `weights.config.read_architecture` makes one."""
 
-    family: Family
+    # config.json's `model_type`.
+    family: str
     layers: int
     width: int
     heads: int
@@ -46,12 +59,15 @@ class Architecture:
     mlp_width: int
     # Rows of the embedding. The tokenizer may have fewer ids.
     vocabulary: int
-    # The most positions that the model was trained on.
+    # The most positions that the model was trained on, capped at its sliding window.
     context: int
+    sliding_window: int | None = None
     rotary_size: int
     rotary_base: float = 10000.0
+    rotary_scaling: RotaryScaling | None = None
     activation: Activation = "gelu_tanh"
     norm_epsilon: float = 1e-5
+    # The next four are for the shapes below. A subclass with other shapes may ignore them.
     # Whether the MLP has a LayerNorm of its own. If not, it takes attention's normed input.
     mlp_norm: bool = False
     # True: x + attention(x) + mlp(x). False: the MLP takes x + attention(x).
@@ -69,19 +85,22 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        return sum(map(prod, self.shapes().values()))
+        """A tied head counts once, as on model cards, though the devices hold it twice."""
+        sizes = {name: prod(shape) for name, shape in self.shapes().items()}
+        return sum(sizes.values()) - (sizes["head.weight"] if self.tied_head else 0)
 
     def layer_shapes(self) -> dict[str, Shape]:
         """Return the tensors of one layer, without the `layers.N.` in front."""
-        width, heads = self.width, (self.heads, self.head_size)
+        width, size = self.width, self.head_size
         shapes: dict[str, Shape] = {}
         for norm in ("attention_norm", "mlp_norm") if self.mlp_norm else ("attention_norm",):
             shapes |= {f"{norm}.weight": (width,), f"{norm}.bias": (width,)}
-        for part in ("query", "key", "value"):
+        for part in PROJECTIONS:
+            heads = (self.heads if part == "query" else self.kv_heads, size)
             shapes[f"{part}.weight"] = (width, *heads)
             if self.attention_bias:
                 shapes[f"{part}.bias"] = heads
-        shapes["output.weight"] = (*heads, width)
+        shapes["output.weight"] = (self.heads, size, width)
         if self.attention_bias:
             shapes["output.bias"] = (width,)
         shapes |= {"up.weight": (width, self.mlp_width), "up.bias": (self.mlp_width,)}
@@ -109,3 +128,23 @@ class Architecture:
         """Return the values of `tensor_parallel` that divide the devices, the heads and the MLP."""
         sizes = (devices, self.heads, self.mlp_width)
         return [n for n in range(1, self.heads + 1) if all(size % n == 0 for size in sizes)]
+
+    def sharded(self, shards: int) -> "Architecture":
+        """Return the model with its KV heads repeated, so that each shard has whole ones."""
+        return replace(self, kv_heads=lcm(self.kv_heads, shards))
+
+
+def module_of(name: str) -> str:
+    """Return a tensor's module, such as `query` for `layers.3.query.weight`."""
+    return name.split(".")[-2] if "." in name else name
+
+
+def is_table(name: str) -> bool:
+    return "." not in name
+
+
+def without_heads(name: str, shape: Shape) -> Shape:
+    """[heads, head size] becomes one axis, so that every matrix has two and every bias one."""
+    if module_of(name) in PROJECTIONS:
+        return (*shape[:-2], shape[-2] * shape[-1])
+    return (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape

@@ -13,23 +13,17 @@ from safetensors.torch import save_file
 
 from harness.config.schema import ConvertConfig
 from harness.errors import InputError, OccupiedError
+from harness.models.architecture import PROJECTIONS, module_of
+from harness.models.families import FAMILIES
+from harness.models.families.gptj import Gptj
 from harness.models.weights.config import CONFIG, gptj_config, read_architecture
 from harness.models.weights.files import ENTRY_FILES, SAFETENSORS_INDEX
-from harness.models.weights.layout import PROJECTIONS, module_of, stored_name
+from harness.models.weights.layout import stored_name
 from harness.models.weights.reader import Weights
-from harness.models.weights.source import TOKENIZER, find_model
+from harness.models.weights.source import TEXT_FILES, find_model
 from harness.models.weights.stored import FLOAT_BYTES
 from harness.units import format_bytes
 
-_COPIED = (
-    TOKENIZER,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "generation_config.json",
-)
 _UNFINISHED = ".converting"
 
 
@@ -40,10 +34,10 @@ def convert(config: ConvertConfig, say: Callable[[str], None]) -> dict[str, int]
         raise OccupiedError(
             f"output={output} has a model already ({taken[0]}). Choose a new folder."
         )
-    if read_architecture(source.folder).family == "gpt_neox":
+    if not isinstance(family := FAMILIES[read_architecture(source.folder).family], Gptj):
         raise InputError(
-            f"{config.source} is a GPT-NeoX, whose second LayerNorm and attention biases have no "
-            "place in GPT-J's layout. recipe=gptj serves it as it is."
+            f"{config.source} is of the {family.name} family, whose tensors have no place in "
+            "GPT-J's layout. recipe=llm serves it as it is."
         )
     weights = Weights(source.download(say))
     dtypes = {name: config.dtype or stored.dtype for name, stored in weights.stored.items()}
@@ -64,7 +58,7 @@ def convert(config: ConvertConfig, say: Callable[[str], None]) -> dict[str, int]
             say(f"Writing {file}, {format_bytes(sum(sizes[name] for name in names))}.")
             _write_shard(weights, {name: dtypes[name] for name in names}, staging / file)
             files |= {stored_name("gptj", name): file for name in names}
-        for name in _COPIED:
+        for name in TEXT_FILES:
             if (weights.folder / name).is_file():
                 shutil.copyfile(weights.folder / name, staging / name)
         keys = gptj_config(weights.architecture) | {"torch_dtype": dtypes["embedding"]}

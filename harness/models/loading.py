@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from harness.errors import InputError
-from harness.models.sharding import shard_axes
+from harness.models.architecture import module_of, without_heads
+from harness.models.families import FAMILIES
 from harness.models.weights.reader import Weights
 from harness.runtime.grid import SHARDS, Grid, Layout
 from harness.runtime.protocol import Tensors
@@ -29,15 +30,17 @@ class HostWeight(NamedTuple):
 
 
 class Loader:
+    """`model` is the one that the devices run, which may have more KV heads than the checkpoint."""
+
     def __init__(
         self, weights: Weights, dtype: torch.dtype, shards: int = 1, int8: bool = False
     ) -> None:
-        self.model = weights.architecture
+        self.model = weights.architecture.sharded(shards)
         self._dtype = dtype
         self._weights = weights
         self._shards = shards
         self._int8 = int8
-        self._axes = shard_axes(self.model.outer_shapes() | self.model.layer_shapes())
+        self._axes = FAMILIES[self.model.family].shard_axes(self.model)
 
     def outer(self) -> Iterator[HostWeight]:
         """The embedding and the head are never quantised: their errors would reach every logit."""
@@ -45,8 +48,11 @@ class Loader:
             yield self._shard(name, self._weights.view(name), self._axes.get(name), self._dtype)
 
     def layer(self, number: int) -> Iterator[HostWeight]:
-        for name in self.model.layer_shapes():
-            tensor = _without_heads(name, self._weights.view(f"layers.{number}.{name}"))
+        for name, shape in self.model.layer_shapes().items():
+            tensor = self._weights.view(f"layers.{number}.{name}")
+            if module_of(name) in ("key", "value") and tensor.shape != shape:
+                tensor = tensor.repeat_interleave(shape[-2] // tensor.shape[-2], dim=-2)
+            tensor = tensor.reshape(without_heads(name, shape))
             axis = self._axes.get(name)
             if self._int8 and tensor.dim() == 2:
                 steps, scale = quantise(tensor)
@@ -79,13 +85,6 @@ def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Return int8 values and a scale for each output. Unsharded input makes all splits agree."""
     scale = (matrix.abs().amax(0).float() / _INT8_MAX).clamp(min=torch.finfo().tiny)
     return (matrix / scale).round_().to(torch.int8), scale
-
-
-def _without_heads(name: str, tensor: Tensor) -> Tensor:
-    """[heads, head size] becomes one axis, so that every matrix has two and every bias one."""
-    if name == "output.weight":
-        return tensor.flatten(0, 1)
-    return tensor.flatten(-2) if name.startswith(("query", "key", "value")) else tensor
 
 
 class StreamedLayers:

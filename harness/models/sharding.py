@@ -5,7 +5,7 @@ from fnmatch import fnmatch
 
 # A pattern of canonical names, and the axis. Any other weight is whole on every device.
 # A block's first matrices are split by output and its last by input, so that devices exchange
-# nothing in between.
+# nothing in between. These are the tensors that all families have, and a family may add its own.
 RULES = {
     "embedding": 0,
     "query.*": -1,

@@ -11,12 +11,11 @@ from harness.backends import BACKENDS
 from harness.config.job import JobConfig, Needs
 from harness.errors import InputError
 from harness.findings import Finding, Status
-from harness.models.architecture import FAMILY_NAMES
+from harness.models.families import FAMILY_NAMES
 from harness.models.plan.files import check_files
 from harness.models.plan.memory import Plan, plan_memory, smallest_change
 from harness.models.plan.slices import place_on
 from harness.models.weights.config import read_architecture
-from harness.models.weights.source import TOKENIZER, find_model
 from harness.models.weights.tiny import TINY
 from harness.placement import Placement
 from harness.preflight.facts.resources import read_memory
@@ -54,7 +53,8 @@ def model_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> I
     try:
         checks = _ModelChecks(spec, config, placement)
     except InputError as error:
-        fix = "Set recipe.model to the folder or hub name of a GPT-J, CodeGen or GPT-NeoX model"
+        families = ", ".join(FAMILY_NAMES.values())
+        fix = f"Set recipe.model to a folder or a hub name. The families are {families}"
         yield Finding("recipe.model", "fail", error.message, "There is nothing to serve.", fix)
         return
     yield checks.description()
@@ -67,10 +67,10 @@ def model_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> I
 class _ModelChecks:
     def __init__(self, spec: GptjSpec, config: JobConfig, placement: Placement) -> None:
         self.spec, self.config = spec, config
-        # None for the tiny model, which is written later.
-        self.source = find_model(spec.model, spec.revision) if spec.model else None
-        self.model = read_architecture(self.source.folder) if self.source else TINY
         self.placement = place_on(spec.plan_for) if spec.plan_for else placement
+        # None for the tiny model, which is written later.
+        self.source = spec.find(spec.model, self.placement) if spec.model else None
+        self.model = read_architecture(self.source.folder) if self.source else TINY
         self.settings = spec.settings(self.model, self.placement)
 
     @cached_property
@@ -79,20 +79,26 @@ class _ModelChecks:
 
     def description(self) -> Finding:
         model, context = self.model, self.spec.context
+        capped = model.context == model.sliding_window
         if context and context > model.context:
             return Finding(
                 "recipe.model",
                 "fail",
                 f"recipe.context={context}, and the model has {model.context} positions",
-                "It was not trained on later ones.",
+                "That is its sliding window, and attention here does not slide."
+                if capped
+                else "It was not trained on later ones.",
                 f"Use recipe.context={model.context} or less",
             )
-        return Finding(
-            "recipe.model",
-            "ok",
+        found = (
             f"{FAMILY_NAMES[model.family]} of {model.parameters:,} parameters: "
-            f"{plural(model.layers, 'layer')}, width {model.width}, {plural(model.heads, 'head')}",
+            f"{plural(model.layers, 'layer')}, width {model.width}, {plural(model.heads, 'head')}"
         )
+        if model.kv_heads < model.heads:
+            found += f", {plural(model.kv_heads, 'KV head')}"
+        if capped:
+            found += f"; the context is capped at its sliding window of {model.context}"
+        return Finding("recipe.model", "ok", found)
 
     def files(self) -> Finding:
         if self.source is None:
@@ -102,7 +108,7 @@ class _ModelChecks:
         except InputError as error:
             # A plan needs only config.json.
             status: Status = "warn" if self.spec.plan_for else "fail"
-            fix = f"Copy or download the files again. They are config.json, {TOKENIZER} and weights"
+            fix = "A model needs config.json, a tokenizer and unquantised weights, all whole"
             return Finding("recipe.files", status, error.message, "The model would not load.", fix)
 
     def split(self) -> Finding:

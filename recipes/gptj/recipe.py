@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from tokenizers import Tokenizer
 
 from harness.models.loading import HostWeight, Loader, keep_layers, place
 from harness.models.plan.memory import Settings
 from harness.models.reference import greedy_tokens
+from harness.models.tokenizer import load_tokenizer
 from harness.models.weights.reader import Weights
 from harness.runtime.protocol import Runtime
 from harness.runtime.worker import Worker
@@ -36,7 +36,7 @@ def main(worker: Worker) -> None:
     runner = load_runner(worker.runtime, weights, settings, folder, lambda: at("startup"))
     at("compile")
     runner.warm_up(lambda: at("compile"))
-    vocabulary = _ids_with_text(weights)
+    vocabulary = _ids_with_text(weights, prepared["eos_ids"])
     reference = partial(greedy_tokens, _loader(weights, settings, shards=1), vocabulary)
     serve(worker, Engine(runner, vocabulary), reference)
 
@@ -61,14 +61,14 @@ def load_runner(
     outer = place(grid, loader.outer())
     layers = keep_layers(grid, read_layers(), count, settings.offload, offload_folder)
     shapes = replace(settings.shapes, replicas=grid.replicas)
-    return ModelRunner(grid, shapes, weights.architecture, outer, layers)
+    return ModelRunner(grid, shapes, loader.model, outer, layers)
 
 
 def _loader(weights: Weights, settings: Settings, shards: int) -> Loader:
     return Loader(weights, getattr(torch, settings.dtype), shards, settings.quantize == "int8")
 
 
-def _ids_with_text(weights: Weights) -> int:
+def _ids_with_text(weights: Weights, eos_ids: list[int]) -> int:
     """Models pad their embedding past the tokenizer's last id. Those rows are never chosen."""
-    known = Tokenizer.from_file(str(weights.folder / "tokenizer.json")).get_vocab().values()
-    return min(weights.architecture.vocabulary, 1 + max([*known, *weights.architecture.eos_ids]))
+    known = load_tokenizer(weights.folder).get_vocab().values()
+    return min(weights.architecture.vocabulary, 1 + max([*known, *eos_ids]))

@@ -16,8 +16,10 @@ from harness.models.architecture import Architecture
 from harness.models.plan.files import check_folder
 from harness.models.plan.memory import Settings
 from harness.models.plan.slices import place_on
+from harness.models.special_ids import with_special_ids
+from harness.models.tokenizer import load_tokenizer
 from harness.models.weights.config import read_architecture
-from harness.models.weights.source import find_model
+from harness.models.weights.source import Source, find_model
 from harness.models.weights.tiny import write_tiny
 from harness.paths import cache_folder
 from harness.placement import Placement
@@ -57,12 +59,18 @@ class GptjSpec(RecipeSpec):
         folder = self.offload_folder or cache_folder() / "offload"
         return Path(os.path.expanduser(folder)).absolute()  # noqa: PTH111 (never raises)
 
+    def find(self, name: str, placement: Placement) -> Source:
+        return find_model(name, self.revision, half=self._dtype(placement) != "float32")
+
+    def _dtype(self, placement: Placement) -> str:
+        return self.dtype or ("bfloat16" if placement.device == "tpu" else "float32")
+
     def settings(self, model: Architecture, placement: Placement) -> Settings:
         devices, context = placement.devices, self.context or model.context
         return Settings(
             devices=devices,
             tensor_parallel=self.tensor_parallel or model.splits(devices)[-1],
-            dtype=self.dtype or ("bfloat16" if placement.device == "tpu" else "float32"),
+            dtype=self._dtype(placement),
             quantize=self.quantize,
             offload=self.offload,
             slots=self.slots,
@@ -81,7 +89,7 @@ class GptjSpec(RecipeSpec):
     def prepare(self, config: JobConfig, say: Callable[[str], None]) -> dict[str, Any]:
         """Fetch the model, and resolve every default.
 
-        folder           has config.json, the weights and tokenizer.json
+        folder           has config.json, the weights and the tokenizer
         name             of the model, for clients
         vocabulary       rows of the embedding, before any padding; the tokenizer may have fewer
         eos_ids, bos_id  a list that may be empty; an id or None
@@ -93,14 +101,16 @@ class GptjSpec(RecipeSpec):
         """
         if self.plan_for:
             raise ConfigError("recipe.plan_for is for `doctor`. Leave it out to serve.")
+        placement = _placement(config.runtime)
         if self.model:
-            folder = find_model(self.model, self.revision).download(say)
+            folder = self.find(self.model, placement).download(say)
         else:
             write_tiny(folder := Path(config.output, "model").absolute(), config.seed)
         model = read_architecture(folder)
         # The preflight could not see the headers of files that have only now arrived.
         check_folder(folder, model)
-        settings = self.settings(model, _placement(config.runtime))
+        model = with_special_ids(model, folder, load_tokenizer(folder))
+        settings = self.settings(model, placement)
         return {
             "folder": str(folder),
             "name": self.model or "tiny-gptj",

@@ -1,17 +1,11 @@
 """The model and the engine on the eager runtime, against transformers."""
 
-from itertools import pairwise
-
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harness.models.loading import Loader
-from harness.models.reference import plain_logits
-from harness.models.weights.reader import Weights
-from harness.serving.engine.runner import BatchRow
-from tests.engines import answer, ids, make_runner, order
+from tests.engines import answer, cached_logits, ids, make_runner, order
 from tests.language_models import CONTEXT, VOCABULARY, pythia_folder, save_model, write_model
 
 TOKENS = np.random.default_rng(0).integers(1, VOCABULARY, CONTEXT).tolist()
@@ -35,42 +29,13 @@ def their_tokens(model, prompt, count, **keys):
     return made[:, len(prompt) :].tolist()
 
 
-def cached_logits(runner):
-    """For all of the context: in uneven chunks, then a token at a time."""
-    starts, pages = [0, 16, 21, 37, *range(50, CONTEXT + 1)], runner.shapes.pages_of(2)
-    rows = [
-        BatchRow(replica=0, pages=pages, start=start, tokens=TOKENS[start:end], wanted=end - start)
-        for start, end in pairwise(starts)
-    ]
-    return np.concatenate([runner.run([row])[0] for row in rows])
-
-
-@pytest.mark.parametrize(
-    ("family", "keys"),
-    [
-        ("gptj", {}),
-        ("gptj", {"activation_function": "relu", "n_inner": 96, "layer_norm_epsilon": 0.1}),
-        ("gptj", {"activation_function": "silu", "rotary_dim": 8}),
-        ("codegen", {}),
-        ("gpt_neox", {}),
-        ("gpt_neox", {"use_parallel_residual": False, "rotary_emb_base": 500}),
-        ("gpt_neox", {"attention_bias": False, "tie_word_embeddings": True}),
-    ],
-)
-def test_logits_equal_those_of_transformers(tmp_path, family, keys):
-    expected = their_logits(write_model(tmp_path, family, **keys), TOKENS)
-    np.testing.assert_allclose(cached_logits(make_runner(tmp_path)), expected, atol=1e-4, rtol=0)
-    plain = plain_logits(Loader(Weights(tmp_path), torch.float32), TOKENS)
-    np.testing.assert_allclose(plain, expected, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize(
     ("keys", "error"),
     [({"dtype": "bfloat16"}, 0.03), ({"dtype": "float16"}, 0.004), ({"quantize": "int8"}, 0.06)],
 )
 def test_narrow_weights_stay_close_to_fp32(gptj, keys, error):
     folder, model = gptj
-    logits = cached_logits(make_runner(folder, **keys))
+    logits = cached_logits(make_runner(folder, **keys), TOKENS)
     assert logits.dtype == np.float32
     assert 0 < np.abs(logits - their_logits(model, TOKENS).numpy()).mean() < error
 

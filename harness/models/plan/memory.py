@@ -6,9 +6,9 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from harness.models.architecture import Architecture, Shape
+from harness.models.architecture import Architecture, Shape, without_heads
+from harness.models.families import FAMILIES
 from harness.models.shapes import PAGE, Shapes, pages_for
-from harness.models.sharding import shard_axes
 from harness.models.weights.stored import FLOAT_BYTES
 from harness.preflight.checks.resources import PROCESS_BYTES
 
@@ -77,6 +77,7 @@ class Plan:
 
 def plan_memory(model: Architecture, settings: Settings) -> Plan:
     element, shards, shapes = FLOAT_BYTES[settings.dtype], settings.tensor_parallel, settings.shapes
+    model = model.sharded(shards)
     outer = sum(map(prod, _blocks(model, model.outer_shapes(), shards).values())) * element
     resident = min(_VISITING_LAYERS, model.layers) if settings.offload else model.layers
     all_layers = model.layers * _layer_bytes(model, settings, shards=1)
@@ -85,7 +86,7 @@ def plan_memory(model: Architecture, settings: Settings) -> Plan:
     return Plan(
         devices=settings.devices,
         weights=outer + resident * _layer_bytes(model, settings, shards),
-        cache=2 * model.layers * positions * model.width // shards * element,
+        cache=2 * model.layers * positions * model.kv_heads * model.head_size // shards * element,
         headroom=_step_bytes(model, settings),
         host_weights=all_layers if settings.offload == "cpu" else 0,
         programs=_COMPILER_BYTES + len(shapes.buckets) * _BUCKET_BYTES,
@@ -96,15 +97,10 @@ def plan_memory(model: Architecture, settings: Settings) -> Plan:
 
 def _blocks(model: Architecture, shapes: dict[str, Shape], shards: int) -> dict[str, Shape]:
     """Return the shape that one device holds of each tensor."""
-    axes = shard_axes(model.outer_shapes() | model.layer_shapes())
+    axes = FAMILIES[model.family].shard_axes(model)
     blocks = {}
     for name, shape in shapes.items():
-        sizes = list(shape)
-        # The engine joins heads and head size into one axis.
-        if name.startswith(("query", "key", "value")):
-            sizes[-2:] = [model.width]
-        elif name == "output.weight":
-            sizes[:2] = [model.width]
+        sizes = list(without_heads(name, shape))
         if name in axes:
             sizes[axes[name]] = -(-sizes[axes[name]] // shards)
         blocks[name] = tuple(sizes)
@@ -125,7 +121,7 @@ def _step_bytes(model: Architecture, settings: Settings) -> int:
     shards, rows = settings.tensor_parallel, settings.shapes.slots
     tokens, positions = max(rows, settings.prefill_chunk), pages_for(settings.context) * PAGE
     narrow = settings.dtype != "float32"
-    history = 2 * rows * positions * model.width
+    history = 2 * rows * positions * model.heads * model.head_size
     scores = 2 * tokens * positions * model.heads
     block = history + scores + tokens * (4 * model.width + 2 * model.mlp_width)
     if narrow or settings.quantize:

@@ -1,84 +1,72 @@
-"""What each family calls the canonical tensors, and whether a checkpoint has them all."""
+"""Where a checkpoint has the canonical tensors, and whether it has them all."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.models.architecture import FAMILY_NAMES, Architecture, Family, Shape
+from harness.models.architecture import (
+    PROJECTIONS,
+    Architecture,
+    Shape,
+    is_table,
+    module_of,
+    without_heads,
+)
+from harness.models.families import FAMILIES
+from harness.models.weights.config import USE_UNQUANTISED
 from harness.models.weights.files import read_headers
 from harness.models.weights.stored import FLOAT_BYTES, StoredTensor
 from harness.units import plural
 
-# In the order of NeoX's fused matrix.
-PROJECTIONS = ("query", "key", "value")
-
-_GPTJ = {
-    "embedding": "transformer.wte.weight",
-    "layers": "transformer.h",
-    "attention_norm": "ln_1",
-    "query": "attn.q_proj",
-    "key": "attn.k_proj",
-    "value": "attn.v_proj",
-    "output": "attn.out_proj",
-    "up": "mlp.fc_in",
-    "down": "mlp.fc_out",
-    "final_norm": "transformer.ln_f",
-    "head": "lm_head",
-}
-_NEOX = {
-    "embedding": "gpt_neox.embed_in.weight",
-    "layers": "gpt_neox.layers",
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    **dict.fromkeys(PROJECTIONS, "attention.query_key_value"),
-    "output": "attention.dense",
-    "up": "mlp.dense_h_to_4h",
-    "down": "mlp.dense_4h_to_h",
-    "final_norm": "gpt_neox.final_layer_norm",
-    "head": "embed_out",
-}
-_WORDS: dict[Family, dict[str, str]] = {
-    "gptj": _GPTJ,
-    "codegen": _GPTJ | dict.fromkeys(PROJECTIONS, "attn.qkv_proj"),
-    "gpt_neox": _NEOX,
-}
 # Masks and rotary tables, which older releases of transformers saved with the weights.
 _BUFFERS = (".attn.bias", ".attention.bias", "masked_bias", "causal_mask", "inv_freq", "_positions")
+# The last word of a tensor's name gives away a method that config.json does not mention.
+_QUANTISED = {
+    "qweight": "GPTQ or AWQ",
+    "SCB": "bitsandbytes",
+    "absmax": "bitsandbytes",
+    "q_weight": "EXL2",
+    "weight_packed": "compressed-tensors",
+    "weight_scale": "fp8 or int8",
+    "weight_scale_inv": "fp8",
+}
 
 
-def stored_name(family: Family, name: str) -> str:
-    return ".".join(_WORDS[family].get(word, word) for word in name.split("."))
-
-
-def module_of(name: str) -> str:
-    """Return a tensor's module, such as `query` for `layers.3.query.weight`."""
-    return name.split(".")[-2] if "." in name else name
+def stored_name(family: str, name: str) -> str:
+    return ".".join(FAMILIES[family].words.get(word, word) for word in name.split("."))
 
 
 def stored_shape(model: Architecture, name: str, shape: Shape) -> Shape:
     """Checkpoints have matrices as [out, in], no axis for heads, and may fuse the projections."""
-    module = module_of(name)
-    if module in PROJECTIONS:
-        rows = model.width * (1 if model.family == "gptj" else len(PROJECTIONS))
-        return (rows, model.width) if name.endswith("weight") else (rows,)
-    if module == "output" and name.endswith("weight"):
-        return (model.width, model.width)
-    return shape if module == "embedding" else shape[::-1]
+    if is_table(name):
+        return shape
+    if module_of(name) in PROJECTIONS and FAMILIES[model.family].fused:
+        shape = (*shape[:-2], model.heads + 2 * model.kv_heads, model.head_size)
+    return without_heads(name, shape)[::-1]
 
 
 def match_names(model: Architecture, present: Collection[str], where: object) -> dict[str, str]:
     """Return each canonical tensor's stored name, and refuse too few tensors or too many."""
-    names = {name: stored_name(model.family, name) for name in model.shapes()}
+    for name in present:
+        if method := _QUANTISED.get(name.rpartition(".")[2]):
+            raise InputError(
+                f"{where} is quantised with {method}, which is not read: it has {name}. "
+                f"{USE_UNQUANTISED}."
+            )
+    # A model that was saved without its head, as most OPTs were, lacks the first word of each name.
+    first, _, rest = stored_name(model.family, "embedding").partition(".")
+    lacking = f"{first}." if rest in present else ""
+    names = {name: stored_name(model.family, name).removeprefix(lacking) for name in model.shapes()}
     heads = [names["head.weight"], "lm_head.weight"]
     if model.tied_head:
         heads.append(names["embedding"])
     names["head.weight"] = next((head for head in heads if head in present), heads[0])
-    described = f"the {FAMILY_NAMES[model.family]} of its config.json"
+    described = f"the {FAMILIES[model.family].name} of its config.json"
     if missing := sorted({name for name in names.values() if name not in present}):
         raise InputError(f"{where} lacks {_tensors(missing, f'{described} needs')}.")
     # Serving without them would give other results than the model that was trained.
     unused = set(present) - set(names.values())
-    layers = _WORDS[model.family]["layers"]
+    layers = stored_name(model.family, "layers").removeprefix(lacking)
     if extra := sorted(n for n in unused if n.startswith(layers) and not n.endswith(_BUFFERS)):
         raise InputError(f"{where} has {_tensors(extra, f'{described} does not')}.")
     return names
@@ -96,7 +84,9 @@ def locate(folder: Path, model: Architecture) -> dict[str, StoredTensor]:
                 f"{what} has shape {list(stored.shape)}, and config.json implies {list(expected)}."
             )
         if stored.dtype not in FLOAT_BYTES:
-            raise InputError(f"{what} is {stored.dtype}, not a float of 16 bits or more.")
+            raise InputError(
+                f"{what} is {stored.dtype}, not a float of 16 bits or more. {USE_UNQUANTISED}."
+            )
         if stored.offset + stored.span > stored.path.stat().st_size:
             raise InputError(f"{what} ends after the file does: the file is cut short.")
         located[name] = stored

@@ -3,6 +3,7 @@
 Every name that the pickle may call is replaced by a function here that only takes notes.
 """
 
+import io
 import pickle
 import struct
 import zipfile
@@ -64,8 +65,13 @@ class _IndexUnpickler(pickle.Unpickler):
                 return OrderedDict
             case "torch._utils", "_rebuild_tensor_v2":
                 return lambda *fields: _Tensor(*fields[:4])
-            case "torch._utils", "_rebuild_parameter":
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
+            # A tensor with attributes: its rebuilding function, class, fields and the attributes.
+            case "torch._tensor", "_rebuild_from_type_v2":
+                return lambda rebuild, _, fields, *__: rebuild(*fields)
+            case "torch", "Tensor":
+                return name
             case "torch", _ if name in _ELEMENTS:
                 return _ELEMENTS[name]
         raise ValueError(f"it asks to run {module}.{name}, and only plain tensors are loaded")
@@ -115,15 +121,17 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if any(member.compress_type != zipfile.ZIP_STORED for member in members.values()):
             raise ValueError("it was compressed after torch.save wrote it, so it cannot be mapped")
-        with archive.open(members["data.pkl"]) as contents:
-            notes = _IndexUnpickler(contents)
-            state = notes.load()
-    starts = {}
-    for key in notes.storages:
-        file.seek(members[f"data/{key}"].header_offset)
+
+    def start(name: str) -> int:
+        file.seek(members[name].header_offset)
         name_length, extra_length = _MEMBER_HEADER.unpack(file.read(_MEMBER_HEADER.size))
-        starts[key] = file.tell() + name_length + extra_length
-    return state, starts
+        return file.seek(name_length + extra_length, io.SEEK_CUR)
+
+    # Not through zipfile, which insists on the CRCs that torch.save may leave out.
+    start("data.pkl")
+    notes = _IndexUnpickler(file)
+    state = notes.load()
+    return state, {key: start(f"data/{key}") for key in notes.storages}
 
 
 def _read_old(file: IO[bytes]) -> tuple[Any, dict[str, int]]:

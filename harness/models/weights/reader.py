@@ -1,15 +1,15 @@
-"""Reads a checkpoint of any of the three families as canonical tensors, one at a time."""
+"""Reads a checkpoint of any family as canonical tensors, one at a time."""
 
 import mmap
 from pathlib import Path
 
 import torch
 
-from harness.models.weights.config import CODEGEN_BLOCKS, read_architecture
-from harness.models.weights.layout import PROJECTIONS, locate, module_of
+from harness.models.architecture import is_table, module_of
+from harness.models.families import FAMILIES
+from harness.models.weights.config import read_architecture
+from harness.models.weights.layout import locate
 from harness.models.weights.stored import StoredTensor
-
-_CODEGEN_ORDER = ("query", "value", "key")
 
 
 class Weights:
@@ -45,31 +45,15 @@ class Weights:
         self, name: str, *, axis: int = 0, start: int = 0, stop: int | None = None
     ) -> torch.Tensor:
         """Map a tensor or a slice of it as it is stored, without a copy where possible."""
-        shape, module = self.shapes[name], module_of(name)
+        model, shape = self.architecture, self.shapes[name]
         part = [slice(None)] * len(shape)
         part[axis] = slice(start, stop)
         stored = _map(self.stored[name])
-        if module in PROJECTIONS:
-            rows = self._rows(module)[tuple(part[-2:])]
-            return stored[:, part[0]][rows].permute(2, 0, 1) if len(shape) == 3 else stored[rows]
-        canonical = stored if module == "embedding" else stored.t()
+        if (order := FAMILIES[model.family].rows(model, module_of(name))) is not None:
+            rows = torch.tensor(order)[tuple(part[-order.ndim :])]
+            return stored[:, part[0]][rows].movedim(-1, 0) if stored.dim() == 2 else stored[rows]
+        canonical = stored if is_table(name) else stored.t()
         return (canonical.unflatten(0, shape[:2]) if len(shape) == 3 else canonical)[tuple(part)]
-
-    def _rows(self, projection: str) -> torch.Tensor:
-        """Return the stored matrix's row for each [head, entry] of the query, key or value."""
-        model = self.architecture
-        if model.family == "gptj":
-            return torch.arange(model.width).view(model.heads, -1)
-        fused = torch.arange(3 * model.width)
-        if model.family == "codegen":
-            blocks = fused.view(CODEGEN_BLOCKS, 3, -1)[:, _CODEGEN_ORDER.index(projection)]
-            return blocks.reshape(model.heads, -1)
-        rows = fused.view(model.heads, 3, -1)[:, PROJECTIONS.index(projection)]
-        if projection == "value":
-            return rows
-        # NeoX rotates entry i with entry i + half. The same order in queries and keys keeps q.k.
-        pairs = torch.arange(model.rotary_size).view(2, -1).t().flatten()
-        return torch.cat([rows[:, pairs], rows[:, model.rotary_size :]], dim=1)
 
 
 def _map(stored: StoredTensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ SETTINGS = Settings(
 )
 
 
-@pytest.fixture(scope="module", params=["gptj", "gpt_neox"])
+@pytest.fixture(scope="module", params=["gptj", "gpt_neox", "qwen3", "opt"])
 def weights(request, tmp_path_factory):
     write_model(folder := tmp_path_factory.mktemp("model"), request.param, num_hidden_layers=3)
     return Weights(folder)
@@ -30,10 +30,11 @@ def test_weights_are_planned_to_the_byte(weights, shards, offload, quantize):
     def first_blocks(cuts):
         return sum(cut.blocks[0].nbytes for cut in cuts)
 
-    loader, whole = (Loader(weights, torch.bfloat16, n, bool(quantize)) for n in (shards, 1))
+    loader = Loader(weights, torch.bfloat16, shards, bool(quantize))
     changes = {"devices": shards, "tensor_parallel": shards, "offload": offload}
     plan = plan_memory(weights.architecture, replace(SETTINGS, quantize=quantize, **changes))
-    resident, layers = 2 if offload else 3, 3 * first_blocks(whole.layer(0))
+    resident = 2 if offload else 3
+    layers = 3 * sum(block.nbytes for cut in loader.layer(0) for block in cut.blocks)
     assert plan.weights == first_blocks(loader.outer()) + resident * first_blocks(loader.layer(0))
     assert plan.host_weights == (layers if offload == "cpu" else 0)
     assert plan.disk == (layers if offload == "disk" else 0)
@@ -44,4 +45,6 @@ def test_the_cache_is_planned_to_the_byte(weights, tmp_path):
     held = sum(tensor.nbytes for cache in runner.caches for tensor in cache.values())
     assert plan_memory(weights.architecture, SETTINGS).cache == held
     spread = replace(SETTINGS, devices=8, tensor_parallel=4, slots=2 * SETTINGS.slots)
-    assert plan_memory(weights.architecture, spread).cache == held // 4
+    # With fewer KV heads than shards, each shard still holds a whole one.
+    parts = min(4, weights.architecture.kv_heads)
+    assert plan_memory(weights.architecture, spread).cache == held // parts

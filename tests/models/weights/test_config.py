@@ -1,4 +1,5 @@
 import json
+from copy import deepcopy
 
 import pytest
 from hypothesis import given
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from harness.errors import InputError
 from harness.models.weights.config import read_architecture
-from tests.language_models import FAMILIES
+from tests.language_models import FAMILIES, LLAMA_70B, OPT_13B
 
 
 def describe(folder, **keys):
@@ -22,8 +23,16 @@ def test_keys_left_out_have_transformers_defaults(tmp_path, family):
     assert bare == describe(tmp_path, **AutoConfig.for_model(family).to_dict())
 
 
-def test_gptj_has_its_published_size(tmp_path):
-    assert describe(tmp_path, model_type="gptj").parameters == 6_050_882_784
+@pytest.mark.parametrize(
+    ("keys", "parameters"),
+    [
+        ({"model_type": "gptj"}, 6_050_882_784),
+        (LLAMA_70B, 70_553_706_496),
+        (OPT_13B, 12_853_473_280),
+    ],
+)
+def test_models_have_their_published_sizes(tmp_path, keys, parameters):
+    assert describe(tmp_path, **keys).parameters == parameters
 
 
 def test_both_spellings_of_neoxs_rotary_keys_are_read(tmp_path):
@@ -31,6 +40,37 @@ def test_both_spellings_of_neoxs_rotary_keys_are_read(tmp_path):
     rope = {"rope_type": "default", "partial_rotary_factor": 0.5, "rope_theta": 500}
     assert old == describe(tmp_path, model_type="gpt_neox", rope_parameters=rope)
     assert (old.rotary_size, old.rotary_base) == (48, 500)
+
+
+def test_both_spellings_of_llamas_rotary_keys_are_read(tmp_path):
+    from transformers import AutoConfig
+
+    old = describe(tmp_path, **LLAMA_70B)
+    assert old == describe(tmp_path, **AutoConfig.for_model(**deepcopy(LLAMA_70B)).to_dict())
+    assert (old.rotary_base, old.rotary_scaling.factor) == (500000, 8)
+
+
+@pytest.mark.parametrize(
+    ("keys", "context"),
+    [
+        ({"model_type": "mistral"}, 4096),
+        ({"model_type": "mistral", "sliding_window": None}, 131072),
+        ({"model_type": "qwen2", "sliding_window": 100}, 32768),
+        ({"model_type": "qwen2", "use_sliding_window": True}, 4096),
+        ({"model_type": "qwen3", "use_sliding_window": True, "max_window_layers": 32}, 32768),
+    ],
+)
+def test_a_sliding_window_that_is_in_use_caps_the_context(tmp_path, keys, context):
+    assert describe(tmp_path, **keys).context == context
+
+
+@pytest.mark.parametrize(
+    ("file", "message"), [("q4.gguf", "GGUF.*int8"), ("adapter_config.json", "merge_and_unload")]
+)
+def test_a_folder_of_another_format_is_named(tmp_path, file, message):
+    (tmp_path / file).touch()
+    with pytest.raises(InputError, match=message):
+        read_architecture(tmp_path)
 
 
 def test_special_ids_outside_the_vocabulary_are_dropped(tmp_path):
@@ -48,12 +88,18 @@ def test_a_config_saved_on_windows_is_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": "llama"}, "model_type is 'llama', and only gptj, codegen and gpt_neox"),
+        ({"model_type": "gemma"}, "model_type is 'gemma', and only these are served: gptj, .*opt"),
         ({"model_type": None}, "model_type is missing"),
         # Its fused matrix has 8 blocks, not 4, and would load without complaint.
         ({"model_type": "codegen", "auto_map": {"AutoModel": "own.Model"}}, "CodeGen2"),
         ({"model_type": "codegen", "n_head": 2}, "multiple of 4 heads, not 2"),
-        ({"model_type": "gpt_neox", "rope_scaling": {"type": "linear"}}, "'linear'"),
+        ({"model_type": "gpt_neox", "rope_scaling": {"type": "linear"}}, "'linear' lacks"),
+        ({"model_type": "qwen2", "rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn' is not"),
+        ({"model_type": "llama", "num_key_value_heads": 5}, "32 heads cannot share 5 KV heads"),
+        ({"model_type": "opt", "layer_norm_elementwise_affine": False}, "affine is False"),
+        ({"quantization_config": {"quant_method": "awq"}}, "with awq.*recipe.quantize=int8"),
+        ({"quantization_config": {"load_in_8bit": True}}, "with bitsandbytes"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "with MLX"),
         ({"activation_function": "mish"}, "activation 'mish'"),
         ({"quantization_config": {"bits": 4}}, "recipe.quantize=int8"),
         ({"n_head": 7}, "4096 does not divide into 7 heads"),
@@ -69,6 +115,7 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path, keys, message):
 
 KEYS = ["n_embd", "n_head", "rotary_dim", "rotary_pct", "hidden_size", "num_attention_heads"]
 KEYS += ["rope_parameters", "eos_token_id", "hidden_act", "model_type"]
+KEYS += ["num_key_value_heads", "head_dim", "sliding_window", "quantization_config"]
 VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.just([{}])
 
 
@@ -79,4 +126,4 @@ def test_any_value_gives_a_model_or_a_message(tmp_path_factory, family, keys):
     except InputError as error:
         assert "config.json" in error.message
     else:
-        assert model.heads * model.head_size == model.width
+        assert model.heads % model.kv_heads == 0 <= model.rotary_size <= model.head_size

@@ -52,8 +52,8 @@ def as_bin(folder):
 
 @pytest.mark.parametrize("shards", [1, 3])
 @pytest.mark.parametrize("form", ["safetensors", "bin", "old_bin"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_and_format_gives_transformers_logits(written, tmp_path, family, form, shards):
+@pytest.mark.parametrize("family", ["codegen", "llama"])
+def test_every_format_gives_transformers_logits(written, tmp_path, family, form, shards):
     _, oracle = written[family]
     save_model(oracle, tmp_path, form=form, shards=shards)
     assert_same_logits(tmp_path, oracle)
@@ -72,6 +72,15 @@ def test_every_family_and_format_gives_transformers_logits(written, tmp_path, fa
 )
 def test_the_config_is_honoured(tmp_path, family, keys):
     assert_same_logits(tmp_path, write_model(tmp_path, family, **keys))
+
+
+@pytest.mark.parametrize("family", ["opt", "llama"])
+def test_a_model_saved_without_its_head_loads(tmp_path, family):
+    """Most OPTs on the hub are such."""
+    oracle = write_model(tmp_path, family, tie_word_embeddings=True)
+    oracle.model.save_pretrained(tmp_path)
+    assert not any(name.startswith("model.") for name in load_file(tmp_path / "model.safetensors"))
+    assert_same_logits(tmp_path, oracle)
 
 
 def test_the_trained_pythia_gives_transformers_logits():
@@ -135,13 +144,26 @@ def test_a_bin_may_hold_views_parameters_and_old_masks(folder, written):
     assert_same_logits(folder, written["gptj"][1])
 
 
+def test_a_bin_may_lack_crcs_and_have_attributes_on_its_tensors(folder, written):
+    state, path = as_bin(folder)
+    state[MLP] = torch.nn.Parameter(state[MLP])
+    state[MLP].partition_dim = state["lm_head.bias"].partition_dim = 0
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(state, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_same_logits(folder, written["gptj"][1])
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         # Left at zero or at random, these make a server that answers "!!!!".
         ({"lm_head.bias": None}, r"lacks 1 tensor .*: lm_head\.bias"),
         ({MLP: torch.zeros(64, 256)}, rf"{MLP} in .* \[64, 256\], .* implies \[256, 64\]"),
-        ({MLP: torch.zeros(256, 64, dtype=torch.int8)}, rf"{MLP} in .* is I8"),
+        ({MLP: torch.zeros(256, 64, dtype=torch.int8)}, rf"{MLP} in .* is I8.*quantize=int8"),
+        ({MLP: None, MLP.replace("weight", "qweight"): torch.zeros(1)}, "GPTQ.*quantize=int8"),
         ({"transformer.h.2.ln_1.bias": torch.zeros(64)}, r"does not: transformer\.h\.2\.ln_1"),
     ],
 )

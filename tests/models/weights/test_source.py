@@ -4,6 +4,7 @@ import hashlib
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import repeat
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from huggingface_hub import constants
 from harness.config.compose import compose
 from harness.config.job import JobConfig
 from harness.errors import InputError
+from harness.models.weights import source
 from harness.models.weights.source import find_model
 from harness.placement import Placement
 from tests.language_models import write_model
@@ -29,20 +31,35 @@ def use_hub(monkeypatch, port, cache):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
 
 
+def start_anew():
+    """Forget the hub's answers, as the next command would have."""
+    source._newest_commit.cache_clear()
+    source._size_at.cache_clear()
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    files, requests = tmp_path / "published", []
-    write_model(files, form="bin", shards=2)
-    commit = hashlib.sha1(bytes(tmp_path)).hexdigest()
+    write_model(files := tmp_path / "published", form="bin", shards=2)
+    # `refusals` are the status and headers of the next answers.
+    state = SimpleNamespace(files=files, requests=[], refusals=iter(()), revisions=set())
+    state.commit = hashlib.sha1(bytes(tmp_path)).hexdigest()
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
-            path = files / self.path.rpartition("/")[2]
-            requests.append((self.command, path.name))
-            found = self.path.startswith("/some/model/resolve/") and path.is_file()
-            body = path.read_bytes() if found else b""
-            self.send_response(200 if found else 404)
-            self.send_header("X-Repo-Commit", commit)
+            _, owner, _, _, revision, name = self.path.split("/")
+            state.requests.append((self.command, name))
+            state.revisions.add(revision)
+            if owner not in ("some", "EleutherAI"):
+                usual = 404, {"X-Error-Code": "RepoNotFound"}
+            elif not (files / name).is_file():
+                usual = 404, {"X-Error-Code": "EntryNotFound"}
+            else:
+                usual = 200, {}
+            status, headers = next(state.refusals, usual)
+            body = (files / name).read_bytes() if status == 200 else b""
+            self.send_response(status)
+            for header in (headers | {"X-Repo-Commit": state.commit}).items():
+                self.send_header(*header)
             self.send_header("ETag", hashlib.sha1(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -57,7 +74,8 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         use_hub(monkeypatch, server.server_port, tmp_path / "cache")
-        yield SimpleNamespace(files=files, requests=requests)
+        start_anew()
+        yield state
         server.shutdown()
 
 
@@ -67,7 +85,11 @@ def config():
 
 
 def test_the_preflight_counts_the_download_and_fetches_no_weight(hub, config):
-    wanted = [*hub.files.glob("*.bin"), hub.files / "tokenizer.json"]
+    wanted = [
+        *hub.files.glob("*.bin"),
+        *hub.files.glob("tokenizer*"),
+        *hub.files.glob("generation*"),
+    ]
     needs, findings = config.recipe.needs(config, CPU), config.recipe.check(config, CPU)
     assert list(needs.disk_bytes.values()) == [sum(path.stat().st_size for path in wanted)]
     assert {finding.status for finding in findings} == {"ok"}
@@ -78,12 +100,86 @@ def test_the_preflight_counts_the_download_and_fetches_no_weight(hub, config):
 def test_a_download_shows_progress_and_then_needs_no_network(hub, config):
     said = []
     prepared = config.recipe.prepare(config, said.append)
-    assert "Downloading some/model (3 files" in said[0]
-    assert "3 of 3: pytorch_model-00002-of-00002.bin" in said[-1]
+    assert "Downloading some/model (5 files" in said[0]
+    assert "5 of 5: pytorch_model-00002-of-00002.bin" in said[-1]
+    start_anew()
     hub.requests.clear()
+    hub.refusals = repeat((503, {}))
     assert config.recipe.needs(config, CPU).disk_bytes == {}
     assert config.recipe.prepare(config, pytest.fail) == prepared
-    assert hub.requests == []
+    assert hub.requests == [("HEAD", "config.json")]
+
+
+def test_a_branch_is_followed_and_the_old_copy_serves_until_the_new_one_is_whole(hub):
+    def without_the_hub():
+        start_anew()
+        hub.refusals = iter([(503, {})])
+        return find_model("some/model").download(pytest.fail)
+
+    old = find_model("some/model").download(print)
+    hub.commit = "b" * 40
+    (hub.files / "chat_template.jinja").write_text("{{ messages }}")
+    start_anew()
+    newer = find_model("some/model")
+    assert newer.folder.name == hub.commit
+    assert without_the_hub() == old
+    assert (newer.download(print) / "chat_template.jinja").is_file()
+    assert without_the_hub() == newer.folder
+
+
+def test_a_busy_hub_is_asked_again_as_late_as_it_says(hub, monkeypatch):
+    monkeypatch.setattr(source.time, "sleep", (waits := []).append)
+    hub.refusals = iter([(429, {"Retry-After": "7"}), (503, {})])
+    assert (find_model("some/model").folder / "config.json").is_file()
+    assert waits == [7, 2]
+
+
+@pytest.mark.parametrize("headers", [{}, {"Retry-After": "86400"}])
+def test_a_hub_that_stays_busy_is_given_up(hub, monkeypatch, headers):
+    monkeypatch.setattr(source.time, "sleep", (waits := []).append)
+    hub.refusals = repeat((429, headers))
+    with pytest.raises(InputError, match=r"stays busy \(HTTP 429\)"):
+        find_model("some/model")
+    assert sum(waits) < 60
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gated_model_says_how_to_get_access(hub, status):
+    hub.refusals = repeat((status, {"X-Error-Code": "GatedRepo"}))
+    with pytest.raises(InputError, match=r"gated\. Ask for access at http.*/some/model,.*HF_TOKEN"):
+        find_model("some/model")
+
+
+@pytest.mark.parametrize(
+    ("keys", "has_main", "branch"),
+    [
+        (["recipe.dtype=bf16"], False, "float16"),
+        (["recipe.dtype=fp32"], False, "main"),
+        (["recipe.dtype=bf16", "recipe.revision=main"], False, "main"),
+        (["recipe.dtype=bf16"], True, "main"),
+    ],
+)
+def test_gptj_comes_in_16_bits_where_that_is_less_to_download(hub, keys, has_main, branch):
+    if has_main:
+        find_model("EleutherAI/gpt-j-6b").download(print)
+    config = compose("config", JobConfig, ["recipe=gptj", *keys])
+    config.recipe.prepare(config, print)
+    assert hub.revisions == {branch, hub.commit}
+
+
+def test_an_adapter_beside_the_weights_is_pointed_out(hub, config):
+    (hub.files / "adapter_config.json").write_text("{}")
+    for _ in ("before the download", "after it"):
+        (warned,) = [found for found in config.recipe.check(config, CPU) if found.status != "ok"]
+        assert (warned.id, warned.status) == ("recipe.files", "warn")
+        assert "merge_and_unload" in warned.fix
+        config.recipe.prepare(config, print)
+
+
+def test_a_repository_of_another_format_is_refused(hub):
+    (hub.files / "config.json").unlink()
+    with pytest.raises(InputError, match=r"has no config\.json.*GGUF"):
+        find_model("some/model")
 
 
 def test_a_tensor_missing_from_the_index_is_found_before_the_download(hub, config):
@@ -101,8 +197,8 @@ def test_a_model_without_a_tokenizer_is_refused(hub):
 
 
 def test_an_unknown_name_is_refused(hub):
-    with pytest.raises(InputError, match=r"some/other is not a folder, .* \(HTTP 404\)"):
-        find_model("some/other")
+    with pytest.raises(InputError, match=r"other/model is not a folder, .* \(HTTP 404\)"):
+        find_model("other/model")
 
 
 def test_a_path_is_never_sent_to_the_hub(hub):

@@ -11,7 +11,7 @@ from harness.config.job import JobConfig
 from harness.errors import ConfigError
 from harness.models.plan.slices import place_on
 from harness.placement import Placement
-from tests.language_models import CONTEXT, END_ID, VOCABULARY, write_model
+from tests.language_models import CONTEXT, END_ID, LLAMA_70B, OPT_13B, VOCABULARY, write_model
 from tests.support import run_harness
 
 CPU = Placement(device="cpu", reason="test", devices=1, processes=1)
@@ -106,7 +106,7 @@ def test_a_missing_tokenizer_is_refused(tmp_path):
     (tmp_path / "tokenizer.json").unlink()
     finding = findings(tmp_path)["recipe.files"]
     assert finding.status == "fail"
-    assert "tokenizer.json cannot be loaded" in finding.found
+    assert "has no tokenizer.json" in finding.found
 
 
 def test_prepare_resolves_every_default(small):
@@ -182,6 +182,33 @@ def test_on_cpu_the_change_fits_the_hosts_memory(gptj_6b, gigabytes, words):
     smaller = config.recipe.needs(config, CPU).smaller
     assert words in smaller
     assert bool(words) == bool(smaller)
+
+
+@pytest.mark.parametrize(
+    ("model", "slice_name", "narrowed"),
+    [(LLAMA_70B, "v6e-8", False), (LLAMA_70B, "v5e-8", True), (OPT_13B, "v5e-1", True)],
+)
+def test_the_large_models_fit_in_bf16_or_need_int8(tmp_path, model, slice_name, narrowed):
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    keys = [f"recipe.plan_for={slice_name}"]
+    change = findings(tmp_path, *keys)["recipe.plan"].fix.split()[3:]
+    assert ("recipe.quantize=int8" in change) == narrowed
+    assert not any("offload" in key for key in change)
+    assert findings(tmp_path, *keys, *change)["recipe.plan"].status == "ok"
+
+
+def test_a_context_past_the_sliding_window_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mistral"}')
+    assert "capped at its sliding window of 4096" in findings(tmp_path)["recipe.model"].found
+    refused = findings(tmp_path, "recipe.context=4097")["recipe.model"]
+    assert (refused.status, refused.fix) == ("fail", "Use recipe.context=4096 or less")
+
+
+def test_llm_is_gptj_without_a_default_model(small):
+    llm = compose("config", JobConfig, ["recipe=llm", f"recipe.model='{small}'", "serve.port=0"])
+    assert llm.recipe.prepare(llm, print) == configure(small).recipe.prepare(llm, print)
+    with pytest.raises(ConfigError, match=r"recipe\.model"):
+        compose("config", JobConfig, ["recipe=llm"])
 
 
 def test_disk_offload_claims_room_in_its_folder(gptj_6b):

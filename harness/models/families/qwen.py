@@ -1,0 +1,69 @@
+"""Qwen2 is a Llama with biases on query, key and value. Qwen3 norms each query and key instead."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from harness.models.architecture import PROJECTIONS
+from harness.models.families.base import Attention, Ops, Values
+from harness.models.families.keys import Few, Size, TokenIds
+from harness.models.families.llama import Llama, LlamaArchitecture, LlamaKeys
+
+
+class _Qwen2Keys(LlamaKeys):
+    vocab_size: Size = 151936
+    max_position_embeddings: Size = 32768
+    num_key_value_heads: Few | None = 32
+    intermediate_size: Size = 22016
+    use_sliding_window: bool = False
+    sliding_window: Size | None = 4096
+    # The layers before this one see every position.
+    max_window_layers: int = 28
+    layer_types: list[str] | None = None
+    bos_token_id: int | None = None
+    eos_token_id: TokenIds = None
+
+    def biased(self) -> tuple[str, ...]:
+        return PROJECTIONS
+
+    def window(self) -> int | None:
+        slides = self.max_window_layers < self.num_hidden_layers
+        if self.layer_types is not None:
+            slides = "sliding_attention" in self.layer_types
+        return self.sliding_window if self.use_sliding_window and slides else None
+
+
+class _Qwen3Keys(_Qwen2Keys):
+    head_dim: Size | None = 128
+
+    def biased(self) -> tuple[str, ...]:
+        return (*PROJECTIONS, "output") if self.attention_bias else ()
+
+
+class Qwen2(Llama):
+    name = "Qwen2"
+    keys = _Qwen2Keys
+
+
+class Qwen3(Llama):
+    name = "Qwen3"
+    words: ClassVar[Mapping[str, str]] = {
+        **Llama.words,
+        "query_norm": "self_attn.q_norm",
+        "key_norm": "self_attn.k_norm",
+    }
+    keys = _Qwen3Keys
+
+    def describe(self, config: dict[str, Any]) -> LlamaArchitecture:
+        return replace(super().describe(config), head_norms=("query_norm", "key_norm"))
+
+    def block(
+        self, model: LlamaArchitecture, ops: Ops, hidden: Values, attend: Attention
+    ) -> Values:
+        def norm(name: str, heads: Values) -> Values:
+            return ops.rms_norm(name, heads.unflatten(-1, (-1, model.head_size))).flatten(-2)
+
+        def attend_normed(query: Values, key: Values, value: Values) -> Values:
+            return attend(norm("query_norm", query), norm("key_norm", key), value)
+
+        return super().block(model, ops, hidden, attend_normed)
