@@ -18,6 +18,10 @@ class Job:
     # The checkpoint to start from, and those that were skipped as torn.
     resume: str | None = None
     torn: tuple[str, ...] = ()
+    # Those to try next, if a worker finds `resume` torn.
+    fallbacks: tuple[str, ...] = ()
+    # The fingerprint of the recipe's data files.
+    data: str | None = None
     # False where the hosts of a pod have no folder in common.
     can_save: bool = True
     # What the preflight expects the job to need on one device.

@@ -9,18 +9,26 @@ from harness.checkpoint.storage import (
     Folder,
     Torn,
     candidates_in,
-    read_file,
+    check_contents,
+    check_listing,
     read_manifest,
     root_of,
+    step_folders,
     steps_in,
 )
 from harness.config.job import JobConfig
-from harness.errors import ConfigError, HarnessError, InputError
+from harness.errors import ConfigError, InputError
 from harness.placement import Placement
 from harness.redact import redact_json
 
 # Changing these on resume is allowed, but the run then departs from the unbroken one.
 _COURSE = ("lr", "warmup_steps", "decay_start", "decay_steps", "momentum", "weight_decay")
+
+
+class TornCheckpoint(InputError):
+    """A worker found damage as it read. The supervisor then tries the checkpoint before."""
+
+    kind = "torn"
 
 
 def owner_mark() -> str | None:
@@ -30,23 +38,24 @@ def owner_mark() -> str | None:
 
 
 def offered_checkpoints(config: JobConfig, resume: str | None) -> list[Folder]:
-    own = root_of(config) / "checkpoints"
-    try:
-        saved = list(steps_in(own).values())
-        offered = saved if resume in (None, "auto") else candidates_in(Folder(str(resume)))
-    except HarnessError:
-        raise
-    except Exception as error:  # each fsspec backend has errors of its own
-        raise InputError(f"The checkpoints cannot be listed: {error}") from error
-    if resume not in (None, "auto") and not offered:
+    """The best first."""
+    root = root_of(config)
+    own = root / "checkpoints"
+    if resume == "auto":
+        return list(steps_in(own).values())
+    offered = candidates_in(Folder(resume)) if resume else []
+    # A scheduler repeats the first command, whose checkpoint may be far behind or pruned by now.
+    restarted = (mark := owner_mark()) and mark in root.names()
+    if restarted and (line := list(steps_in(own).values())):
+        return line + [folder for folder in offered if folder not in line]
+    if resume and not offered:
         raise InputError(
             f"train.resume={resume} holds no checkpoint. Give a run's folder, its checkpoints/, "
             "or one step's folder."
         )
     # Saving among another run's checkpoints would mix the two, and prune the other's.
-    if saved and not (resume and {c.path for c in saved} & {c.path for c in offered}):
-        if (mark := owner_mark()) and mark in root_of(config).names():
-            return saved + offered if resume else saved
+    held = {one.folder for one in step_folders(own) if not one.leftover}
+    if held and not restarted and not held & set(offered):
         raise ConfigError(
             f"{own} already holds checkpoints. Add train.resume=auto to go on from them, or choose "
             "another folder."
@@ -54,19 +63,27 @@ def offered_checkpoints(config: JobConfig, resume: str | None) -> list[Folder]:
     return offered
 
 
-def find_damage(checkpoint: Folder, config: JobConfig, placement: Placement) -> str | None:
-    """The hosts of a pod each read a share of the files."""
+def find_damage(
+    checkpoint: Folder, config: JobConfig, placement: Placement, read_all: bool = False
+) -> str | None:
+    """Workers check each file as they load it. With `read_all`, each host reads a share now."""
     try:
         manifest = read_manifest(checkpoint)
         if different := config_differences(manifest.identity, identity_of(config), config):
             raise InputError(f"{checkpoint} is from another model: {'; '.join(different)}.")
-        for file in manifest.files[placement.host_index :: placement.host_count]:
-            read_file(checkpoint, file)
+        share = manifest.files[placement.host_index :: placement.host_count]
+        (check_contents if read_all else check_listing)(checkpoint, share)
     except Torn as torn:
         return str(torn)
-    except OSError as error:
-        raise InputError(f"{checkpoint} cannot be read: {error}") from error
     return None
+
+
+def is_finished(manifest: Manifest, config: JobConfig) -> bool:
+    """Whether a run from this checkpoint would only evaluate."""
+    train, position = config.train, manifest.position
+    if train.steps:
+        return position.step >= train.steps
+    return position.batches >= train.epochs * manifest.steps_per_epoch
 
 
 def changed_course(manifest: Manifest, config: JobConfig, placement: Placement) -> list[str]:

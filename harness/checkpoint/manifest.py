@@ -1,5 +1,7 @@
 """The manifest: what a checkpoint holds. Writing it is what makes the checkpoint exist."""
 
+import hashlib
+import json
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -48,6 +50,19 @@ class Manifest(_Record):
     # Type and shape, such as `float32[512, 13]`.
     tensors: dict[str, str]
     files: list[File]
+    # The fingerprint of the files that it was trained on, if it was trained on files.
+    data: str | None = None
+
+    def sealed(self) -> bytes:
+        """The file's contents, with their checksum."""
+        fields = json.loads(self.model_dump_json())
+        return json.dumps(fields | {"checksum": checksum_of(fields)}, indent=1).encode()
+
+
+def checksum_of(fields: dict[str, Any]) -> str:
+    """Of the values and not the text, so that other line ends or indentation do no harm."""
+    covered = {key: value for key, value in fields.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 
 
 def identity_of(config: JobConfig) -> dict[str, Any]:

@@ -1,15 +1,23 @@
 """The supervisor's part, before any worker starts: where to resume, and whether saving can work."""
 
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 
-from harness.checkpoint.choice import changed_course, find_damage, offered_checkpoints, owner_mark
-from harness.checkpoint.storage import (
-    read_manifest,
-    root_of,
+from harness.checkpoint.choice import (
+    changed_course,
+    find_damage,
+    is_finished,
+    offered_checkpoints,
+    owner_mark,
 )
+from harness.checkpoint.fingerprint import data_fingerprint
+from harness.checkpoint.history import History, to_abandon
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.storage import Folder, Torn, read_manifest, root_of, step_folders
+from harness.checkpoint.transfer import StorageError
 from harness.console import say, warn
-from harness.errors import ConfigError, InputError
+from harness.errors import HarnessError, InputError
 from harness.findings import Finding
 from harness.job import Job
 from harness.launch.setup import Setup
@@ -17,7 +25,7 @@ from harness.pod.peers import Peers
 
 
 def check_storage(setup: Setup) -> bool:
-    """Whether a save could work: host 0 leaves a mark, and every host must see it."""
+    """Whether a save could work: host 0 leaves a mark, and every host must list and read it."""
     config, peers, placement = setup.config, setup.peers, setup.placement
     if placement.host_count == 1 and not config.train.checkpoint_root:
         return True
@@ -25,13 +33,20 @@ def check_storage(setup: Setup) -> bool:
     with peers.together():
         root = root_of(config)
         if placement.host_index == 0:
-            try:
-                root.write(mark, b"")
-            except Exception as error:  # each fsspec backend has errors of its own
-                raise ConfigError(f"Checkpoints cannot be written to {root}: {error}") from error
-    blind = peers.first_problem(None if root.fs.exists(f"{root.path}/{mark}") else str(root))
-    if placement.host_index == 0:
-        root.remove(mark)
+            root.write(mark, b"mark")
+    try:
+        with peers.together():
+            root.names()
+            seen = False
+            with suppress(FileNotFoundError):
+                seen = bool(root.read(mark))
+        blind = peers.first_problem(None if seen else str(root))
+    finally:
+        try:
+            if placement.host_index == 0:
+                root.remove(mark)
+        except StorageError as error:
+            warn(f"Old checkpoints will pile up. {error.message}")
     needed = config.train.checkpoint_every or config.train.resume
     finding = Finding("resources.shared_storage", "ok", f"every host sees {root}")
     if blind:
@@ -51,23 +66,80 @@ def plan_resume(job: Job, resume: str | None, peers: Peers) -> Job:
     """The job, starting from the newest whole checkpoint that `resume` offers."""
     with peers.together():
         candidates = offered_checkpoints(job.config, resume)
-        if (mark := owner_mark()) and job.placement.host_index == 0:
-            root_of(job.config).write(mark, b"")
-    torn: list[str] = []
-    for checkpoint in candidates:
+        # At a restart, the checkpoint that the job began from may be another run's.
+        begun = [Folder(url) for url in (job.resume, *job.fallbacks) if url]
+        if begun and _only_evaluates(begun[0], job):
+            candidates = []
+        candidates += [folder for folder in begun if folder not in candidates]
+        job = replace(job, torn=(), data=job.data or data_fingerprint(job.config))
+    job = _start_from_first_whole(job, candidates, peers)
+    if resume and not job.resume:
+        say("There is no checkpoint to resume from, so training starts at the beginning.")
+    return job
+
+
+def fall_back(job: Job, damage: HarnessError, peers: Peers) -> Job:
+    """The job from the next checkpoint, after a worker has found its own torn."""
+    assert job.resume
+    warn(damage.message)
+    job = replace(job, torn=(*job.torn, job.resume))
+    job = _start_from_first_whole(job, [Folder(url) for url in job.fallbacks], peers)
+    if not job.resume:
+        say("There is no other checkpoint, so training starts at the beginning.")
+    return job
+
+
+def _start_from_first_whole(job: Job, candidates: list[Folder], peers: Peers) -> Job:
+    config, torn = job.config, list(job.torn)
+    with peers.together():
+        own = step_folders(root_of(config) / "checkpoints")
+    for number, checkpoint in enumerate(candidates):
         with peers.together():
-            damage = find_damage(checkpoint, job.config, job.placement)
+            # Nothing whole is abandoned for a checkpoint that might then prove torn.
+            rolls_back = set(to_abandon(own, checkpoint)) - set(map(Folder, torn))
+            damage = find_damage(checkpoint, config, job.placement, read_all=bool(rolls_back))
         if problem := peers.first_problem(damage):
             warn(f"Skipping the torn checkpoint {checkpoint}: {problem[1]}.")
             torn.append(checkpoint.url)
             continue
-        manifest = read_manifest(checkpoint)
-        say(f"Resuming from step {manifest.position.step} in {checkpoint}.")
-        if changes := changed_course(manifest, job.config, job.placement):
-            warn(f"This run departs from the one that saved it: {'; '.join(changes)}.")
-        return replace(job, resume=checkpoint.url, torn=tuple(torn))
-    if resume not in (None, "auto"):
-        raise InputError(f"train.resume={resume} holds no whole checkpoint.")
-    if resume and not job.resume:
-        say("There is no checkpoint to resume from, so training starts at the beginning.")
-    return replace(job, torn=tuple(torn))
+        with peers.together():
+            manifest = read_manifest(checkpoint)
+            # To evaluate an old checkpoint is no rollback.
+            if not (own and is_finished(manifest, config)):
+                _take_over(job, checkpoint, torn)
+        _announce(job, checkpoint, manifest)
+        fallbacks = tuple(folder.url for folder in candidates[number + 1 :])
+        return replace(job, resume=checkpoint.url, fallbacks=fallbacks, torn=tuple(torn))
+    if config.train.resume not in (None, "auto"):
+        raise InputError(f"train.resume={config.train.resume} holds no whole checkpoint.")
+    with peers.together():
+        _take_over(job, None, torn)
+    return replace(job, resume=None, fallbacks=(), torn=tuple(torn))
+
+
+def _take_over(job: Job, start: Folder | None, torn: list[str]) -> None:
+    """Store where this job starts, before it does, so that any restart follows it."""
+    if job.placement.host_index:
+        return
+    root = root_of(job.config)
+    left = History(root, warn).go_on_from(start)
+    if names := [folder.name for folder in left if folder not in set(map(Folder, torn))]:
+        say(f"Rolling back. These are kept, but no longer resumed from: {', '.join(names)}.")
+    if (mark := owner_mark()) and mark not in root.names():
+        root.write(mark, b"")
+
+
+def _only_evaluates(checkpoint: Folder, job: Job) -> bool:
+    try:
+        return is_finished(read_manifest(checkpoint), job.config)
+    except Torn:
+        return False
+
+
+def _announce(job: Job, checkpoint: Folder, manifest: Manifest) -> None:
+    say(f"Resuming from step {manifest.position.step} in {checkpoint}.")
+    changes = changed_course(manifest, job.config, job.placement)
+    if manifest.data and job.data and manifest.data != job.data:
+        changes.append(f"the data at recipe.data.path is {manifest.data} there and {job.data} here")
+    if changes:
+        warn(f"This run departs from the one that saved it: {'; '.join(changes)}.")

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pkgutil import resolve_name
 
 from harness.backends import BACKENDS
+from harness.checkpoint.choice import TornCheckpoint
 from harness.config.job import JobConfig
 from harness.console import say, warn
 from harness.errors import Fault, HarnessError, PreflightError
@@ -13,7 +14,7 @@ from harness.launch import faults
 from harness.launch.launcher import Launcher
 from harness.launch.metrics import RunMetrics
 from harness.launch.progress import Progress, summarise
-from harness.launch.resume import check_storage, plan_resume
+from harness.launch.resume import check_storage, fall_back, plan_resume
 from harness.launch.scalars import Scalars
 from harness.launch.setup import Setup
 from harness.launch.supervisor import RESTARTABLE, Policy, Supervisor, watchdog_limits
@@ -96,6 +97,8 @@ class TrainingPolicy(Policy):
 
     def restart(self, job: Job, error: HarnessError) -> Job:
         supervisor = self.supervisor
+        if error.kind == TornCheckpoint.kind and job.resume and not supervisor.preempted:
+            return fall_back(job, error, supervisor.peers)
         can_restart = error.kind in RESTARTABLE and supervisor.launcher.alive
         if not can_restart or supervisor.preempted or self._restarts == self._allowed:
             raise error

@@ -1,15 +1,18 @@
 """Reading a checkpoint's tensors, on any number of devices."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import lru_cache, partial
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from harness.checkpoint.choice import TornCheckpoint
 from harness.checkpoint.manifest import File, Position, differences
 from harness.checkpoint.storage import Folder, Torn, read_file, read_manifest
+from harness.checkpoint.transfer import FILES_AT_ONCE, in_parallel
 from harness.errors import InputError
 from harness.runtime.protocol import Tensors
 from harness.training.task import InitialState, Rows, Task
@@ -18,30 +21,75 @@ from harness.training.task import InitialState, Rows, Task
 class Checkpoint:
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
-        self.manifest = read_manifest(folder)
-        # Pieces that are read seldom line up with the files, so the last file is wanted again.
-        self._load = lru_cache(maxsize=1)(self._load_file)
+        try:
+            self.manifest = read_manifest(folder)
+        except Torn as torn:
+            raise self._torn(torn) from None
+        # Rows that are read one by one often lie in the file that was read last.
+        self._load_again = lru_cache(maxsize=1)(self._load)
 
     def whole(self) -> Tensors:
         files = [file for file in self.manifest.files if file.tensor is None]
-        return {name: tensor for file in files for name, tensor in self._load(file).items()}
+        loaded = in_parallel(self._load, files, FILES_AT_ONCE)
+        return {name: tensor for tensors in loaded for name, tensor in tensors.items()}
 
     def rows(self, name: str, start: int, stop: int) -> Tensor:
-        files = [f for f in self.manifest.files if f.tensor == name]
-        pieces = [
-            self._load(file)[name][max(0, start - file.start) : stop - file.start]
-            for file in sorted(files, key=lambda file: file.start)
-            if file.start < stop and start < file.stop
-        ]
+        files = self._files_of(name)(start, stop)
+        if len(files) > 1:
+            return next(self.stream(name, [(start, stop)]))
+        pieces = [_cut(self._load_again(file)[name], file, start, stop) for file in files]
+        return self._joined(pieces, name, start, stop).clone()
+
+    def stream(self, name: str, spans: Sequence[tuple[int, int]]) -> Iterator[Tensor]:
+        """The rows of each span. Files are read ahead, once each, and held until their last use."""
+        files_of = self._files_of(name)
+        needs = [files_of(*span) for span in spans]
+        last_use = {file: number for number, files in enumerate(needs) for file in files}
+        loaded = in_parallel(self._load, list(last_use), FILES_AT_ONCE)
+        held: dict[File, Tensor] = {}
+        for number, (span, files) in enumerate(zip(spans, needs, strict=True)):
+            held |= {file: next(loaded)[name] for file in files if file not in held}
+            rows = self._joined([_cut(held[file], file, *span) for file in files], name, *span)
+            held = {file: tensor for file, tensor in held.items() if last_use[file] > number}
+            yield rows
+
+    def _files_of(self, name: str) -> Callable[[int, int], list[File]]:
+        """A function that finds the files with rows `start` to `stop` of this tensor."""
+        files = sorted((f for f in self.manifest.files if f.tensor == name), key=lambda f: f.start)
+        starts, stops = [file.start for file in files], [file.stop for file in files]
+        return lambda start, stop: files[bisect_right(stops, start) : bisect_left(starts, stop)]
+
+    def _joined(self, pieces: list[Tensor], name: str, start: int, stop: int) -> Tensor:
         if sum(map(len, pieces)) != stop - start:
             raise InputError(f"{self.folder} lacks some of rows {start} to {stop} of {name}.")
-        return torch.cat(pieces)
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    def _load_file(self, file: File) -> Tensors:
+    def _load(self, file: File) -> Tensors:
         try:
             return safetensors.torch.load(read_file(self.folder, file))
         except Torn as torn:
-            raise InputError(f"The checkpoint {self.folder} is torn: {torn}.") from None
+            raise self._torn(torn) from None
+
+    def _torn(self, torn: Torn) -> TornCheckpoint:
+        return TornCheckpoint(f"The checkpoint {self.folder} is torn: {torn}.")
+
+
+def _cut(rows: Tensor, file: File, start: int, stop: int) -> Tensor:
+    return rows[max(0, start - file.start) : stop - file.start]
+
+
+@dataclass(frozen=True)
+class SavedRows:
+    """A `Rows.initial` from a checkpoint, which reads ahead if it is told all that is wanted."""
+
+    checkpoint: Checkpoint
+    name: str
+
+    def __call__(self, start: int, stop: int) -> Tensor:
+        return self.checkpoint.rows(self.name, start, stop)
+
+    def stream(self, spans: Sequence[tuple[int, int]]) -> Iterator[Tensor]:
+        return self.checkpoint.stream(self.name, spans)
 
 
 def describe(state: Mapping[str, Tensor | Rows]) -> dict[str, str]:
@@ -58,17 +106,24 @@ def restore(task: Task) -> tuple[InitialState, Position]:
     initial = task.initial_state()
     if not task.worker.job.resume:
         return initial, Position()
-    checkpoint = Checkpoint(Folder(task.worker.job.resume))
+    reporter = task.worker.reporter
+    checkpoint = Checkpoint(Folder(task.worker.job.resume, lambda: reporter.at(reporter.phase)))
     manifest = checkpoint.manifest
-    if different := differences(manifest.tensors, describe(initial)):
+    saved, wanted = manifest.tensors, describe(initial)
+    if bool(manifest.config["train"].get("momentum")) != bool(task.config.train.momentum):
+        # Momentum that is turned on starts at zero, and one that is turned off is dropped.
+        turned = {name for name in saved.keys() ^ wanted.keys() if name.startswith("momentum.")}
+        saved, wanted = ({n: t for n, t in x.items() if n not in turned} for x in (saved, wanted))
+    if different := differences(saved, wanted):
         raise InputError(f"{checkpoint.folder} is from another model: {'; '.join(different[:8])}.")
+    whole = {name: tensor for name, tensor in checkpoint.whole().items() if name in saved}
     rows = {
-        name: replace(item, initial=partial(checkpoint.rows, name))
+        name: replace(item, initial=SavedRows(checkpoint, name))
         for name, item in initial.items()
-        if isinstance(item, Rows) and item.saved
+        if isinstance(item, Rows) and name in saved
     }
     # With another batch size, go on from the batch that holds the next sample.
     epoch, taken = divmod(manifest.position.batches, manifest.steps_per_epoch)
     within = min(taken * manifest.global_batch // task.worker.global_batch, task.steps_per_epoch)
     position = Position(step=manifest.position.step, batches=epoch * task.steps_per_epoch + within)
-    return {**initial, **checkpoint.whole(), **rows}, position
+    return {**initial, **whole, **rows}, position

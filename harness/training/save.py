@@ -1,24 +1,19 @@
 """Saving: every rank writes its own rows, and rank 0 commits them."""
 
+import threading
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
 from pydantic import TypeAdapter
 
-from harness.checkpoint.manifest import (
-    FORMAT,
-    MANIFEST,
-    File,
-    Manifest,
-    Position,
-    identity_of,
-)
-from harness.checkpoint.storage import Folder, root_of, step_name, steps_in
+from harness.checkpoint.history import History
+from harness.checkpoint.manifest import FORMAT, File, Manifest, Position, identity_of
+from harness.checkpoint.storage import Folder, root_of, step_name
+from harness.checkpoint.transfer import FILES_AT_ONCE, StorageError, in_parallel
 from harness.errors import WorkerError
 from harness.redact import redact_json
 from harness.runtime.protocol import PeerLost, Tensors
@@ -27,6 +22,9 @@ from harness.training.state import DeviceState
 from harness.training.task import Task
 
 _FILES = TypeAdapter(list[File])
+_Result = TypeVar("_Result")
+# How often ranks that wait for storage tell each other whether it still answers.
+_POLL_S = 0.5
 
 
 class Saver:
@@ -34,13 +32,12 @@ class Saver:
         self._task = task
         self._state = state
         self._runtime, self._job = task.runtime, task.worker.job
-        self._root = root_of(task.config)
-        self._folder = self._root / "checkpoints"
-        # Outside `checkpoints/`, which so lists only whole checkpoints.
-        self._scratch = self._root / "checkpoints.partial"
-        self._torn = {Folder(url).path for url in self._job.torn}
+        self._reporter = task.worker.reporter
+        self._answered = threading.Event()
+        root = root_of(task.config, self._on_answer)
+        self._history = History(root, lambda text: self._reporter.note(text, True), self._job.torn)
         self._latest = Folder(self._job.resume) if self._job.resume else None
-        self._count_failures = self._runtime.compile(self._count_step)
+        self._add_up = self._runtime.compile(self._count_step)
         # Compile now what a save will run, since SIGTERM may ask for one at any step.
         self.on_any_rank(False)
         state.compile_fetches()
@@ -53,86 +50,114 @@ class Saver:
         return f"Step {position.step} is saved in {self._latest}. Go on with train.resume=auto."
 
     def save(self, position: Position) -> None:
-        final = self._folder / step_name(position.step)
-        if self._latest and self._latest.path == final.path:
+        if self._is_saved(position.step):
             return
-        self._task.worker.reporter.at("checkpoint")
-        # An object store cannot rename a folder. There the manifest alone commits.
-        staged = self._scratch / final.name if final.local else final
-        first = self._runtime.rank == 0
-        try:
-            self._on_all_ranks(lambda: self._clear(staged) if first else None)
-            self._on_all_ranks(lambda: self._write_own_files(staged))
-            self._on_all_ranks(lambda: self._commit(staged, final, position) if first else None)
-        except _NotSaved as failure:
-            with suppress(Exception):
-                self._clear(staged)
-            kept = f"{self._latest} is intact" if self._latest else "There is no earlier one"
-            raise WorkerError(
-                f"The checkpoint of step {position.step} could not be written to {self._root}: "
-                f"{failure}. {kept}. Make room there or set train.checkpoint_root, then go on with "
-                "train.resume=auto."
-            ) from failure.__cause__
-        self._latest = final
-        self._torn.discard(final.path)
-
-    def _on_all_ranks(self, work: Callable[[], None]) -> None:
-        """Ends in a barrier, so that nothing is cleaned up while another rank still writes."""
-        error = None
-        try:
-            work()
-        except PeerLost:
-            raise
-        except Exception as caught:  # each fsspec backend has errors of its own
-            error = caught
-        anywhere = self.on_any_rank(error is not None)
-        if error:
-            raise _NotSaved(getattr(error, "strerror", None) or repr(error)) from error
-        if anywhere:
-            raise PeerLost("another rank could not write its part of the checkpoint")
+        self._reporter.at("checkpoint")
+        history, step, draft = self._history, position.step, None
+        with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+            try:
+                number = self._sum(self._on_rank_0(pool, lambda: history.make_room(step)) or 0)
+                draft = history.draft(step_name(step, number))
+                files = self._write_own_files(pool, draft)
+                self._on_rank_0(pool, lambda: self._commit(draft, files, position))
+            except StorageError as error:
+                if draft:
+                    history.give_up(draft)
+                kept = f"{self._latest} is intact" if self._latest else "There is no earlier one"
+                raise WorkerError(
+                    f"The checkpoint of step {step} could not be written. {error.message} {kept}. "
+                    "Then go on with train.resume=auto."
+                ) from error
+            self._latest = saved = history.checkpoints / draft.name
+            keep = self._task.config.train.checkpoint_keep
+            self._on_rank_0(pool, lambda: history.prune(saved, step, keep))
 
     def on_any_rank(self, flag: bool) -> bool:
+        return bool(self._sum(int(flag)))
+
+    def _is_saved(self, step: int) -> bool:
+        latest = self._latest
+        if not latest or latest.name.partition(".")[0] != step_name(step):
+            return False
+        return latest == self._history.checkpoints / latest.name
+
+    def _sum(self, value: int) -> int:
         runtime = self._runtime
         if runtime.ranks == 1:
-            return flag
-        flags = runtime.put({"flags": torch.full((len(runtime.blocks),), float(flag))}, split=True)
-        return bool(runtime.fetch(self._count_failures({}, flags)["count"]))
+            return value
+        flags = torch.zeros(len(runtime.blocks))
+        flags[0] = value
+        return int(runtime.fetch(self._add_up({}, runtime.put({"flags": flags}, True))["count"]))
 
     def _count_step(self, state: Tensors, inputs: Tensors) -> Tensors:
         return {"count": self._runtime.all_reduce([inputs["flags"].sum(0, keepdim=True)])[0]}
 
-    def _clear(self, staged: Folder) -> None:
-        staged.remove(MANIFEST)
-        (self._scratch if staged.local else staged).remove()
+    def _on_answer(self) -> None:
+        self._answered.set()
+        self._reporter.at("checkpoint")
 
-    def _write_own_files(self, staged: Folder) -> None:
-        files, failure = [], None
-        for tensors, fields in self._own_pieces():
-            # Fetching is in step with the other ranks, so it goes on after a failed write.
-            if failure is None:
-                data = safetensors.torch.save({n: t.contiguous() for n, t in tensors.items()})
-                files.append(File(size=len(data), crc32=zlib.crc32(data), **fields))
-                try:
-                    staged.write(files[-1].name, data)
-                except Exception as error:
-                    failure = error
-        if failure:
-            raise failure
-        staged.write(f"rank-{self._runtime.rank}.json", _FILES.dump_json(files))
+    def _on_rank_0(self, pool: ThreadPoolExecutor, work: Callable[[], _Result]) -> _Result | None:
+        return next(iter(self._await([pool.submit(work)] if self._runtime.rank == 0 else [])), None)
 
-    def _own_pieces(self) -> Iterator[tuple[Tensors, dict[str, Any]]]:
-        if self._runtime.rank == 0:
-            yield self._state.fetch_whole(), {"name": "whole.safetensors"}
+    def _await(self, work: list[Future[_Result]]) -> list[_Result]:
+        """Wait for the work of all ranks, so that nothing is cleaned up while another still writes.
+
+        Waiting ranks send heartbeats only while storage answers some rank, so a hang still shows.
+        """
+        while self.on_any_rank(bool(wait(work, _POLL_S).not_done)):
+            if self.on_any_rank(self._answered.is_set()):
+                self._answered.clear()
+                self._reporter.at("checkpoint")
+        failed = self.on_any_rank(any(future.exception() for future in work))
+        results = [future.result() for future in work]
+        if failed:
+            raise PeerLost("another rank could not write its part of the checkpoint")
+        return results
+
+    def _write_own_files(self, pool: ThreadPoolExecutor, draft: Folder) -> list[File]:
+        uploads: list[Future[File]] = []
+        running: set[Future[File]] = set()
+        failed = False
+
+        def in_step() -> None:
+            """No rank runs far ahead and then waits in silence, and all stop at a failure."""
+            if self.on_any_rank(failed):
+                self._await(uploads)
+            self._reporter.at("checkpoint")
+
+        for tensors, fields in self._own_pieces(in_step):
+            if len(running) == FILES_AT_ONCE:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                failed = failed or any(future.exception() for future in done)
+            if not failed:
+                uploads.append(pool.submit(_write_file, draft, tensors, fields))
+                running.add(uploads[-1])
+        files = self._await(uploads)
+        rank, listed = self._runtime.rank, _FILES.dump_json(files)
+        self._await([pool.submit(draft.write, f"rank-{rank}.json", listed)] if rank else [])
+        return files
+
+    def _own_pieces(self, in_step: Callable[[], None]) -> Iterator[tuple[Tensors, dict[str, Any]]]:
+        for number, names in enumerate(self._state.whole_in_pieces()):
+            if self._runtime.rank == 0:
+                stem = f"whole-{number}" if number else "whole"
+                yield self._state.fetch_whole(names), {"name": f"{stem}.safetensors"}
+            in_step()
         for number, (name, rows) in enumerate(self._state.rows.items()):
-            for start, piece in self._state.fetch_rows(name) if rows.saved else ():
+            for start, piece in self._state.fetch_rows(name, in_step) if rows.saved else ():
                 span = {"tensor": name, "start": start, "stop": start + len(piece)}
                 yield {name: piece}, {"name": f"rows-{number}-{start:010d}.safetensors", **span}
 
-    def _commit(self, staged: Folder, final: Folder, position: Position) -> None:
-        files = []
-        for rank in range(self._runtime.ranks):
-            files += _FILES.validate_json(staged.read(f"rank-{rank}.json"))
-            staged.remove(f"rank-{rank}.json")
+    def _commit(self, draft: Folder, own_files: list[File], position: Position) -> None:
+        lists = [f"rank-{rank}.json" for rank in range(1, self._runtime.ranks)]
+        try:
+            others = [
+                f for raw in in_parallel(draft.read, lists) for f in _FILES.validate_json(raw)
+            ]
+        except FileNotFoundError as absent:
+            raise StorageError(f"Rank 0 does not see {absent}, which another wrote.") from None
+        with self._history.cleaning_up():
+            list(in_parallel(draft.remove, lists))
         config, state = self._task.config, self._state
         held = {name: state.tensors[name] for name in state.whole} | state.rows
         manifest = Manifest(
@@ -143,32 +168,16 @@ class Saver:
             identity=identity_of(config),
             config=redact_json(config.model_dump(mode="json", by_alias=True)),
             tensors=describe(held),
-            files=files,
+            files=own_files + others,
+            data=self._job.data,
         )
-        staged.write(MANIFEST, manifest.model_dump_json(indent=1).encode())
-        if final.local:
-            self._discard(final)
-            final.fs.makedirs(self._folder.path, exist_ok=True)
-            Path(staged.path).rename(final.path)
-        self._prune(position.step)
-
-    def _prune(self, step: int) -> None:
-        """Later steps, left by a run that went further, are not this run's to remove."""
-        earlier = [folder for number, folder in steps_in(self._folder).items() if number < step]
-        whole = [folder for folder in earlier if folder.path not in self._torn]
-        kept = whole[: self._task.config.train.checkpoint_keep - 1]
-        for folder in earlier:
-            if folder not in kept:
-                self._discard(folder)
-        self._scratch.remove()
-
-    def _discard(self, checkpoint: Folder) -> None:
-        """In one move, so that a kill midway leaves nothing that looks whole."""
-        if not checkpoint.local:
-            self._clear(checkpoint)
-        elif Path(checkpoint.path).exists():
-            Path(checkpoint.path).rename(f"{self._scratch.path}/old-{checkpoint.name}")
+        self._history.commit(draft, manifest)
 
 
-class _NotSaved(Exception):
-    pass
+def _write_file(draft: Folder, tensors: Tensors, fields: dict[str, Any]) -> File:
+    data = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
+    # A bucket keeps the caller waiting, and the tensors need not stay in memory for that.
+    tensors.clear()
+    file = File(size=len(data), crc32=zlib.crc32(data), **fields)
+    draft.write(file.name, data)
+    return file

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import starmap
 
 import torch
 from torch import Tensor
 
 from harness.runtime.protocol import Runtime, Step, Tensors
+from harness.training.restore import SavedRows
 from harness.training.task import InitialState, Rows
 
 PIECE_BYTES = 16 << 20
@@ -24,12 +26,30 @@ class DeviceState:
             self.tensors[name] = split.make()
         self._runtime = runtime
 
-    def fetch_whole(self) -> Tensors:
-        return {name: self._runtime.fetch(self.tensors[name]) for name in self.whole}
+    def fetch_whole(self, names: list[str] | None = None) -> Tensors:
+        return {name: self._runtime.fetch(self.tensors[name]) for name in names or self.whole}
 
-    def fetch_rows(self, name: str) -> Iterator[tuple[int, Tensor]]:
-        """This rank's rows in pieces, each with the number of its first row."""
-        return self._split[name].read(self.tensors[name])
+    def whole_in_pieces(self) -> list[list[str]]:
+        """The names of the whole tensors, in groups of up to a piece or of one larger tensor."""
+        groups: list[list[str]] = [[]]
+        filled = 0
+        for name in self.whole:
+            size = self.tensors[name].numel() * self.tensors[name].element_size()
+            if filled and filled + size > PIECE_BYTES:
+                groups.append([])
+                filled = 0
+            groups[-1].append(name)
+            filled += size
+        return groups
+
+    def fetch_rows(
+        self, name: str, in_step: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """This rank's rows in pieces, each with the number of its first row.
+
+        Ranks may have unequal numbers of pieces, but all call `in_step` equally often between them.
+        """
+        return self._split[name].read(self.tensors[name], in_step)
 
     def compile_fetches(self) -> None:
         """So that a save, whenever it comes, compiles nothing."""
@@ -53,17 +73,18 @@ class _Split:
 
     def make(self) -> Tensor:
         runtime = self._runtime
+        pieces = self._host_pieces()
         if self.fits_one_piece:
-            return runtime.put({"all": self._host_piece(0)}, split=True)["all"]
+            return runtime.put({"all": next(pieces)}, split=True)["all"]
         state = {"all": runtime.zeros((self._block, *self._row_shape), self._rows.dtype)}
         for start in self._starts() if self._rows.initial else ():
-            piece = runtime.put({"piece": self._host_piece(start)}, split=True)
+            piece = runtime.put({"piece": next(pieces)}, split=True)
             # Waiting for a result keeps the pieces from piling up ahead of the device.
             runtime.fetch(self._write(state, piece | self._positions(start))["written"], True)
             self._alive()
         return state["all"]
 
-    def read(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def read(self, tensor: Tensor, in_step: Callable[[], None]) -> Iterator[tuple[int, Tensor]]:
         done = 0
         for start in self._starts():
             pieces = self.read_piece(tensor, start)
@@ -72,6 +93,7 @@ class _Split:
                 if first < self._count:
                     yield first, piece[done - start :][: self._count - first]
             done = start + self._piece
+            in_step()
             self._alive()
 
     def read_piece(self, tensor: Tensor, start: int) -> Tensor:
@@ -88,15 +110,24 @@ class _Split:
         positions = torch.arange(start, start + self._piece, dtype=torch.int32)
         return self._runtime.put({"positions": positions.repeat(len(self._runtime.blocks))}, True)
 
-    def _host_piece(self, start: int) -> Tensor:
-        blocks, rows = self._runtime.blocks, self._rows
-        piece = torch.zeros((len(blocks), self._piece, *self._row_shape), dtype=rows.dtype)
-        for target, block in zip(piece, blocks, strict=True):
-            first = block * self._block + start
-            stop = min(first + self._piece, self._count)
-            if rows.initial and first < stop:
-                target[: stop - first] = rows.initial(first, stop)
-        return piece.flatten(0, 1)
+    def _host_pieces(self) -> Iterator[Tensor]:
+        """The first value of this rank's blocks, at each of `_starts`."""
+        rows, size = self._rows, self._piece
+        firsts = [[b * self._block + at for b in self._runtime.blocks] for at in self._starts()]
+        spans = [(f, min(f + size, self._count)) for row in firsts for f in row if f < self._count]
+        values: Iterator[Tensor] | None = None
+        if isinstance(rows.initial, SavedRows):
+            values = rows.initial.stream(spans)
+        elif rows.initial:
+            values = starmap(rows.initial, spans)
+        for row in firsts:
+            piece = torch.empty((len(row), size, *self._row_shape), dtype=rows.dtype)
+            for target, first in zip(piece, row, strict=True):
+                filled = min(size, self._count - first) if values and first < self._count else 0
+                if values and filled:
+                    target[:filled] = next(values)
+                target[filled:] = 0
+            yield piece.flatten(0, 1)
 
     def _write_step(self, state: Tensors, inputs: Tensors) -> Tensors:
         def write(block: Tensor, positions: Tensor, piece: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -10,13 +11,13 @@ from harness.checkpoint.storage import (
     Folder,
     Torn,
     candidates_in,
-    read_file,
+    check_contents,
     read_manifest,
 )
 from harness.config.compose import validate
 from harness.config.job import RecipeSpec
 from harness.console import warn
-from harness.errors import ConfigError, HarnessError, InputError
+from harness.errors import ConfigError, InputError
 
 _BUILT_IN = re.compile(r"recipes\.\w+\.spec\.\w+")
 _EXPORTED = "export takes a checkpoint of DLRM or ResNet50"
@@ -24,17 +25,9 @@ _EXPORTED = "export takes a checkpoint of DLRM or ResNet50"
 
 def choose_checkpoint(url: str) -> tuple[Folder, Manifest]:
     """Return the newest checkpoint at `url` that is whole."""
-    try:
-        return _newest_whole(Folder(url))
-    except HarnessError:
-        raise
-    except Exception as error:  # each fsspec backend has errors of its own
-        raise InputError(f"checkpoint={url} cannot be read: {error}") from error
-
-
-def _newest_whole(folder: Folder) -> tuple[Folder, Manifest]:
-    if not folder.fs.isdir(folder.path):
-        problem = "is a file" if folder.fs.exists(folder.path) else "does not exist"
+    folder = Folder(url)
+    if not folder.names() and not (folder.local and Path(folder.path).is_dir()):
+        problem = "is a file" if folder.is_file() else "does not exist"
         raise InputError(f"checkpoint={folder} {problem}. Give a run's folder or a checkpoint's.")
     run = _json_in(folder, "result.json")
     target = str(_at(run, "config", "recipe", "_target_"))
@@ -47,8 +40,7 @@ def _newest_whole(folder: Folder) -> tuple[Folder, Manifest]:
     for checkpoint in candidates:
         try:
             manifest = read_manifest(checkpoint)
-            for file in manifest.files:
-                read_file(checkpoint, file)
+            check_contents(checkpoint, manifest.files)
             return checkpoint, manifest
         except Torn as torn:
             if len(candidates) == 1:

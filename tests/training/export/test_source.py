@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from harness.checkpoint.manifest import Manifest
 from harness.commands.export import Config
 from harness.config.compose import compose
 from harness.errors import ConfigError, InputError
@@ -24,7 +25,7 @@ def edit_recipe(run, change):
     path = run / NEWEST / "manifest.json"
     manifest = json.loads(path.read_text())
     change(manifest["config"]["recipe"])
-    path.write_text(json.dumps(manifest))
+    path.write_bytes(Manifest.model_validate(manifest).sealed())
 
 
 @pytest.mark.parametrize(

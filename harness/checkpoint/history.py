@@ -1,0 +1,133 @@
+"""Every change to a run's `checkpoints/`: committing, abandoning and pruning.
+
+A checkpoint exists from the moment its manifest does, until its manifest goes. A kill between any
+two requests here leaves the newest checkpoint of the current line whole.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+
+from harness.checkpoint.manifest import MANIFEST, Manifest
+from harness.checkpoint.storage import ABANDONED, Folder, StepFolder, step_folders, step_name
+from harness.checkpoint.transfer import StorageError, in_parallel
+
+_WHY_ABANDONED = (
+    b"The run went on from another checkpoint. Only train.resume=THIS_FOLDER uses it.\n"
+)
+
+
+def to_prune(
+    folders: Sequence[StepFolder], newest: Folder, step: int, keep: int, torn: Collection[Folder]
+) -> list[Folder]:
+    """What may go once `newest` is committed at `step`. `folders` are newest first."""
+    earlier = [one for one in folders if one.step <= step and one.folder != newest]
+    useless = [one for one in earlier if one.leftover or (one.committed and one.folder in torn)]
+    line = [one for one in earlier if one.committed and not one.abandoned and one not in useless]
+    return [one.folder for one in useless + line[keep - 1 :]]
+
+
+def to_abandon(folders: Sequence[StepFolder], start: Folder | None) -> list[Folder]:
+    """What leaves the line, newest first, if training goes on from `start`."""
+    line = [one for one in folders if one.committed and not one.abandoned]
+    on_line = next((one for one in line if one.folder == start), None)
+    # Nothing on the line is known to precede a checkpoint that is not on it.
+    since = on_line.step if on_line else 0
+    return [one.folder for one in line if one.step >= since and one is not on_line]
+
+
+class History:
+    def __init__(self, root: Folder, warn: Callable[[str], None], torn: Iterable[str] = ()) -> None:
+        """`torn` are the checkpoints that this run has found damaged."""
+        self.checkpoints = root / "checkpoints"
+        # Outside `checkpoints/`, which so lists only whole checkpoints.
+        self._scratch = root / "checkpoints.partial"
+        self._warn = warn
+        self._torn = {Folder(url) for url in torn}
+
+    def go_on_from(self, start: Folder | None) -> list[Folder]:
+        """Make `start` the newest checkpoint of the line, and return those that left it."""
+        folders = step_folders(self.checkpoints)
+        leaving = to_abandon(folders, start)
+        # The newest goes last, so that after a kill the line ends where it did or at `start`.
+        for folder in reversed(leaving[1:]):
+            folder.write(ABANDONED, _WHY_ABANDONED)
+        for one in folders:
+            if one.abandoned and one.folder == start:
+                one.folder.remove(ABANDONED)
+        for folder in leaving[:1]:
+            folder.write(ABANDONED, _WHY_ABANDONED)
+            if folder.local:
+                folder.sync()
+        return leaving
+
+    def make_room(self, step: int) -> int:
+        """Return the number, for `step_name`, of a name that no checkpoint has."""
+        if self._scratch.local:
+            with self.cleaning_up():
+                self._scratch.remove()
+        taken = self.checkpoints.names()
+        names = ((number, step_name(step, number)) for number in count(1))
+        return next(n for n, name in names if name not in taken or self._vacate(name, step))
+
+    def draft(self, name: str) -> Folder:
+        """Where a checkpoint is written. An object store cannot rename, so there it is in place."""
+        return (self._scratch if self._scratch.local else self.checkpoints) / name
+
+    def commit(self, draft: Folder, manifest: Manifest) -> None:
+        draft.write(MANIFEST, manifest.sealed())
+        if not draft.local:
+            return
+        final = self.checkpoints / draft.name
+        draft.sync()
+        try:
+            draft.rename(final)
+        except StorageError:
+            # A flat bucket that is mounted as a folder can rename files only.
+            files = [name for name in draft.names() if name != MANIFEST]
+            list(in_parallel(lambda name: (draft / name).rename(final / name), files))
+            (draft / MANIFEST).rename(final / MANIFEST)
+            final.sync()
+        self.checkpoints.sync()
+
+    def give_up(self, draft: Folder) -> None:
+        """Free the room of a failed save. If only the store's answer was lost, it is committed."""
+        with suppress(StorageError):
+            if draft.local:
+                self._scratch.remove()
+            elif MANIFEST not in draft.names():
+                draft.remove()
+
+    def prune(self, newest: Folder, step: int, keep: int) -> None:
+        with self.cleaning_up():
+            for folder in to_prune(step_folders(self.checkpoints), newest, step, keep, self._torn):
+                with self.cleaning_up():
+                    self._discard(folder)
+            if self._scratch.local:
+                self._scratch.remove()
+
+    @contextmanager
+    def cleaning_up(self) -> Iterator[None]:
+        try:
+            yield
+        except StorageError as error:
+            self._warn(f"Old files could not be cleaned up, and training goes on. {error.message}")
+
+    def _vacate(self, name: str, step: int) -> bool:
+        folder = self.checkpoints / name
+        with self.cleaning_up():
+            one = StepFolder(folder, step, folder.names())
+            if one.leftover or (one.committed and folder in self._torn):
+                self._discard(folder)
+                return True
+        return False
+
+    def _discard(self, checkpoint: Folder) -> None:
+        """The first request unlists it, so that a kill midway leaves nothing that looks whole."""
+        self._torn.discard(checkpoint)
+        if checkpoint.local:
+            with suppress(StorageError):
+                checkpoint.rename(self._scratch / f"old-{checkpoint.name}")
+                return
+        checkpoint.remove(MANIFEST)
+        checkpoint.remove()
