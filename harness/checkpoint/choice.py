@@ -17,7 +17,7 @@ from harness.checkpoint.storage import (
     steps_in,
 )
 from harness.config.job import JobConfig
-from harness.errors import ConfigError, InputError
+from harness.errors import InputError, OccupiedError
 from harness.placement import Placement
 from harness.redact import redact_json
 
@@ -56,7 +56,7 @@ def offered_checkpoints(config: JobConfig, resume: str | None) -> list[Folder]:
     # Saving among another run's checkpoints would mix the two, and prune the other's.
     held = {one.folder for one in step_folders(own) if not one.leftover}
     if held and not restarted and not held & set(offered):
-        raise ConfigError(
+        raise OccupiedError(
             f"{own} already holds checkpoints. Add train.resume=auto to go on from them, or choose "
             "another folder."
         )

@@ -16,12 +16,24 @@ from harness.checkpoint.history import History, to_abandon
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.storage import Folder, Torn, read_manifest, root_of, step_folders
 from harness.checkpoint.transfer import StorageError
+from harness.config.job import JobConfig
 from harness.console import say, warn
-from harness.errors import HarnessError, InputError
+from harness.errors import HarnessError, InputError, OccupiedError
 from harness.findings import Finding
 from harness.job import Job
 from harness.launch.setup import Setup
 from harness.pod.peers import Peers
+
+
+def refuse_occupied(config: JobConfig) -> None:
+    """Before anything is written. Other problems wait until the hosts can agree on them."""
+    try:
+        if config.train.resume != "auto":
+            offered_checkpoints(config, config.train.resume)
+    except OccupiedError:
+        raise
+    except HarnessError:
+        pass
 
 
 def check_storage(setup: Setup) -> bool:

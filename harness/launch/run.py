@@ -14,7 +14,7 @@ from harness.launch import faults
 from harness.launch.launcher import Launcher
 from harness.launch.metrics import RunMetrics
 from harness.launch.progress import Progress, summarise
-from harness.launch.resume import check_storage, fall_back, plan_resume
+from harness.launch.resume import check_storage, fall_back, plan_resume, refuse_occupied
 from harness.launch.scalars import Scalars
 from harness.launch.setup import Setup
 from harness.launch.supervisor import RESTARTABLE, Policy, Supervisor, watchdog_limits
@@ -29,6 +29,8 @@ def run(config: JobConfig, result: Result, launcher: Launcher | None = None) -> 
     """Run `config.recipe`. A caller with many runs may lend a launcher, to save its import."""
     recipe = config.recipe
     assert recipe
+    if recipe.trains:
+        refuse_occupied(config)
     examination = examine(config)
     placement = examination.placement
     config = config.placed(placement)
