@@ -3,7 +3,7 @@
 import signal
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -54,8 +54,9 @@ def pod(network, tmp_path):
 def cut_connections(server):
     """End the sessions of one sshd, as a broken network would."""
     for session in server.children(recursive=True):
-        if session.name().startswith("sshd"):
-            session.kill()
+        with suppress(psutil.NoSuchProcess):
+            if session.name().startswith("sshd"):
+                session.kill()
 
 
 def test_arguments_and_variables_arrive_unchanged_and_results_come_back(pod, network):
@@ -92,13 +93,16 @@ def test_the_first_failure_stops_the_others_and_is_the_one_shown(pod, network):
 
 
 def test_a_dropped_connection_neither_ends_nor_repeats_the_job(pod, network):
+    def cut_until_told(drops):
+        """A listing of processes may miss a session, so one cut is not always enough."""
+        return process.console().count("dropped") == drops or cut_connections(network[2][1])
+
     with pod.started("--", "act_0=wait", "act_1=wait") as process:
         pod.wait_until_running(process)
         for drops in (1, 2):
             size = len(log(process, 1))
             eventually(lambda size=size: len(log(process, 1)) > size + 100)
-            cut_connections(network[2][1])
-            eventually(lambda drops=drops: process.console().count("dropped") == drops)
+            eventually(lambda drops=drops: cut_until_told(drops))
         (pod.folder / "go").touch()
         done = process.finished()
     assert done.code == 0, done.text
