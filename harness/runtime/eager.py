@@ -15,7 +15,7 @@ from torch import Tensor
 
 from harness.events import Ended
 from harness.runtime.grid import Grid, OneDevice
-from harness.runtime.protocol import PeerLost, Step, Tensors
+from harness.runtime.protocol import Blocks, LoopBody, PeerLost, Step, Tensors
 from harness.runtime.ranks import Ranks
 
 # The supervisor's deadlines come first, and say more.
@@ -111,6 +111,13 @@ class EagerRuntime:
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
         return self.all_reduce([tensor])[0].chunk(self.parts)[self.rank]
 
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        if not self._group:
+            return tensor
+        sent, received = tensor.contiguous(), tensor.new_empty(tensor.shape)
+        self._meet(lambda: self._group.alltoall_base(received, sent, [], []))
+        return received
+
     def _meet(self, start: Callable[[], Any]) -> None:
         work = start()
         try:
@@ -118,8 +125,14 @@ class EagerRuntime:
         except RuntimeError as error:
             raise PeerLost(str(error)) from error
 
-    def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    def on_each_block(self, function: Callable[..., Blocks], *tensors: Tensor) -> Blocks:
         return function(*tensors)
+
+    def repeat(self, body: LoopBody, values: Tensors) -> Tensors:
+        changed, again = body(values)
+        while again:
+            changed, again = body(values | changed)
+        return changed
 
     def seed(self, value: int) -> None:
         torch.default_generator.manual_seed(value)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from harness.runtime.grid import Grid
 Tensors = dict[str, Tensor]
 # Changes its first argument's tensors in place, and returns any others by name.
 Step = Callable[[Tensors, Tensors], Tensors]
+# Returns the values that it changes, in their old shapes, and whether to go again, as a scalar.
+LoopBody = Callable[[Tensors], tuple[Tensors, Tensor]]
+Blocks = TypeVar("Blocks", Tensor, tuple[Tensor, ...])
 
 
 class PeerLost(Exception):
@@ -32,8 +35,8 @@ class Runtime(Protocol):
     """A *split* tensor is cut along its first dimension into one block for each device.
 
     A rank of `replicas` mode sees its own block, and collectives join the blocks. Under SPMD the
-    program sees the whole tensor and the compiler adds the communication, so the collectives
-    change no values. Code written for the first works unchanged under the second.
+    program sees the whole tensor and the compiler adds the communication, so only `all_to_all`
+    changes any value. Code written for the first works unchanged under the second.
     """
 
     device: torch.device
@@ -79,8 +82,18 @@ class Runtime(Protocol):
     def reduce_scatter(self, tensor: Tensor) -> Tensor:
         """This part of the sum over the parts."""
 
-    def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        """The split tensor that comes of each device applying `function` to its own blocks."""
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """Each device cuts its block into a piece for every device, and joins those it is sent."""
+
+    def on_each_block(self, function: Callable[..., Blocks], *tensors: Tensor) -> Blocks:
+        """The split tensors that come of each device applying `function` to its own blocks."""
+
+    def repeat(self, body: LoopBody, values: Tensors) -> Tensors:
+        """Run `body` until it says no, within one step, and return the values that it changed.
+
+        Its Python may run only once, so it must take every tensor from its argument. It may hold
+        collectives, if it says the same on every rank.
+        """
 
     def seed(self, value: int) -> None:
         """Seed the random operations of the next step."""

@@ -27,6 +27,9 @@ def lack(*features: str) -> str | None:
 
 are_pending = _part("_check_tensor_need_materialization", "any")
 lower_to_hlo = _part("_get_xla_tensors_hlo", "any")
+lowering = _part("lowering", "any")
+collective_token = _part("_get_all_reduce_token", "any")
+set_collective_token = _part("_set_all_reduce_token", "any")
 start_one_process = _part("initialize_singleprocess", "any", pjrt)
 start_pool_process = _part("initialize_multiprocess", "any", pjrt)
 
@@ -46,7 +49,6 @@ from_shards = _part("_global_tensor_from_cpu_shards", "spmd")
 local_shards = _part("_get_local_shards", "spmd")
 runtime_devices = _part("_xla_get_runtime_devices", "spmd")
 
-set_collective_token = _part("_set_all_reduce_token", "script")
 # Every way to sync ends in this: sync, mark_step, the loaders and compile.
 step_marker = _part("_xla_step_marker", "script")
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from harness.errors import ConfigError, WorkerError
 from harness.runtime.grid import Grid, OneDevice
-from harness.runtime.protocol import Costs, Step, Tensors
-from harness.runtime.xla import counters, private
+from harness.runtime.protocol import Blocks, Costs, LoopBody, Step, Tensors
+from harness.runtime.xla import counters, private, while_loop
 from harness.runtime.xla.lockstep import Lockstep
 from harness.runtime.xla.replay import CannotReplay, Replay, Trace, fingerprint
 
@@ -193,12 +193,20 @@ class XlaRuntime:
             return tensor
         return xm.reduce_scatter(xm.REDUCE_SUM, tensor, 1.0, 0, self.parts, pin_layout=False)
 
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        if not self._exchanges():
+            return tensor
+        return xm.all_to_all(tensor, 0, 0, self.parts, pin_layout=False)
+
     def _exchanges(self) -> bool:
         self._collectives_traced += 1
         return self.parts > 1
 
-    def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    def on_each_block(self, function: Callable[..., Blocks], *tensors: Tensor) -> Blocks:
         return function(*tensors)
+
+    def repeat(self, body: LoopBody, values: Tensors) -> Tensors:
+        return while_loop.repeat(body, values)
 
     def seed(self, value: int) -> None:
         self._seed = value

@@ -10,7 +10,7 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 from harness.runtime.grid import REPLICAS, SHARDS, Laid, Layout, PerDevice
-from harness.runtime.protocol import Step, Tensors
+from harness.runtime.protocol import Blocks, Step, Tensors
 from harness.runtime.xla import private
 from harness.runtime.xla.replicas import XlaRuntime
 
@@ -65,13 +65,10 @@ class MeshGrid:
     ) -> Sequence[Tensor]:
         if self.replicas == self.shards == 1:
             return function(*(tensor for tensor, _ in arguments))
-        own = [
-            xs.enable_manual_sharding(tensor, self._spec(layout), mesh=self._mesh).global_tensor
-            for tensor, layout in arguments
-        ]
+        own = [self.own_block(tensor, layout) for tensor, layout in arguments]
         # A layout may leave out the last dimensions of a result, which are then whole.
         laid = zip(function(*own), results, strict=True)
-        return [self._joined(b, layout + (None,) * (b.dim() - len(layout))) for b, layout in laid]
+        return [self.joined(b, layout + (None,) * (b.dim() - len(layout))) for b, layout in laid]
 
     def wait(self) -> None:
         xm.wait_device_ops()
@@ -79,7 +76,10 @@ class MeshGrid:
     def bytes_held(self, tensor: Tensor) -> list[int]:
         return [block.nbytes for block in self.fetch_local(tensor)]
 
-    def _joined(self, block: Tensor, layout: Layout) -> Tensor:
+    def own_block(self, tensor: Tensor, layout: Layout) -> Tensor:
+        return xs.enable_manual_sharding(tensor, self._spec(layout), mesh=self._mesh).global_tensor
+
+    def joined(self, block: Tensor, layout: Layout) -> Tensor:
         spec, shape = self._spec(layout), self._whole(block, layout)
         return xs.disable_manual_sharding(block, spec, shape, mesh=self._mesh).global_tensor
 
@@ -137,9 +137,19 @@ class SpmdRuntime(XlaRuntime):
             self._lay_out({"": tensor}, split)
         return tensor
 
-    def on_each_block(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        arguments = [(tensor, _layout(tensor, True)) for tensor in tensors]
-        return self._grid.on_each_device(lambda *own: [function(*own)], arguments, [(REPLICAS,)])[0]
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        # The compiler makes an all-to-all of moving the cut from the senders to the receivers.
+        pieces = self._relaid(tensor.unflatten(0, (self.devices, self.devices, -1)), split=("",))
+        return self._relaid(pieces.transpose(0, 1), split=("",)).flatten(0, 2)
+
+    def on_each_block(self, function: Callable[..., Blocks], *tensors: Tensor) -> Blocks:
+        if self.devices == 1:
+            return function(*tensors)
+        grid = self._grid
+        result = function(*(grid.own_block(tensor, _layout(tensor, True)) for tensor in tensors))
+        if isinstance(result, Tensor):
+            return grid.joined(result, _layout(result, True))
+        return tuple(grid.joined(block, _layout(block, True)) for block in result)
 
     def peak_bytes(self) -> None:
         """torch_xla refuses the question for the SPMD device, and takes no other's name."""

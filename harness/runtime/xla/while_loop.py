@@ -1,0 +1,54 @@
+"""A loop inside the compiled program, whose number of rounds the data decides.
+
+torch_xla's own `while_loop` needs the body to read its arguments in order and to hold no constant,
+and its `scan` has a fixed length.
+"""
+
+import torch
+import torch_xla
+import torch_xla.core.xla_builder as xb
+from torch_xla.core import xla_op_registry
+
+from harness.runtime.protocol import LoopBody, Tensors
+from harness.runtime.xla import private
+
+
+def repeat(body: LoopBody, values: Tensors) -> Tensors:
+    """As `Runtime.repeat`. The body is traced once, on placeholders."""
+    holders = [xb.create_placeholder_tensor(value.shape, value.dtype) for value in values.values()]
+    device = str(torch_xla.device())
+    # The token that chains collectives would pull the outer graph into the body, and the reverse.
+    token = private.collective_token(device)
+    private.set_collective_token(device, None)
+    try:
+        # A sharding mark on a placeholder itself would try to move its data.
+        changed, again = body({n: h * h.new_ones(()) for n, h in zip(values, holders, strict=True)})
+    finally:
+        private.set_collective_token(device, token)
+    context = private.lowering.LoweringContext("round")
+    context.build([again, *changed.values()])
+    one_round = xb.computation_from_module_proto("round", context.hlo())
+
+    # The body's other parameters are its scalars, which the loop carries unchanged.
+    operands = list(values.values())
+    operand_of = {context.tensor_parameter_id(holder): i for i, holder in enumerate(holders)}
+    parameters = []
+    for number, tensor in sorted(context.device_parameter_id_tensor_mapping().items()):
+        if number not in operand_of:
+            operand_of[number] = len(operands)
+            operands.append(tensor)
+        parameters.append(operand_of[number])
+    targets = [list(values).index(name) for name in changed]
+
+    def advance(_: xb.Op, *carried: xb.Op) -> list[xb.Op]:
+        results = xb.Op.call(one_round, [carried[i] for i in parameters])
+        new = {target: results.get_tuple_element(i) for i, target in enumerate(targets, 1)}
+        return [results.get_tuple_element(0), *(new.get(i, op) for i, op in enumerate(carried))]
+
+    def loop(*carried: xb.Op) -> xb.Op:
+        final = xb.Op.mkwhile(carried, lambda again, *_: again, advance)
+        return xb.Op.tuple([final.get_tuple_element(i) for i in (0, *(t + 1 for t in targets))])
+
+    first = torch.ones((), dtype=torch.bool, device=device)
+    _, *results = xla_op_registry.register("repeat", loop)(first, *operands)
+    return dict(zip(changed, results, strict=True))
