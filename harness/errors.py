@@ -80,6 +80,13 @@ class RegressionError(HarnessError):
     kind = "regression"
 
 
+class AdviceError(HarnessError):
+    """A strict rehearsal found something."""
+
+    exit_code = ExitCode.REGRESSION
+    kind = "advice"
+
+
 class NoBaselineError(HarnessError):
     exit_code = ExitCode.UNDECIDED
     kind = "no_baseline"

@@ -26,6 +26,11 @@ class Job:
     can_save: bool = True
     # What the preflight expects the job to need on one device.
     device_bytes: int = 0
+    # The folder into which XLA dumps what it compiles, if anyone is to read that.
+    programs: str | None = None
+    # In a rehearsal: the steps to watch, and whether operations are tagged with the user's lines.
+    rehearsed_steps: int = 0
+    names_lines: bool = False
 
     @property
     def ranks_in_step(self) -> bool:

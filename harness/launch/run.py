@@ -1,7 +1,11 @@
 """The sequence of a run, and the restart policy of everything that is not a server."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from pkgutil import resolve_name
+from tempfile import TemporaryDirectory
 
 from harness.backends import BACKENDS
 from harness.checkpoint.choice import TornCheckpoint
@@ -29,6 +33,22 @@ def run(config: JobConfig, result: Result, launcher: Launcher | None = None) -> 
     """Run `config.recipe`. A caller with many runs may lend a launcher, to save its import."""
     recipe = config.recipe
     assert recipe
+    with started(config, result, launcher) as (job, setup):
+        if recipe.supervise:
+            resolve_name(recipe.supervise)(job, setup, result)
+        else:
+            run_recipe(job, setup.supervisor, result)
+    summarise(result.metrics)
+    say(f"Passed. The result is in {result.path}")
+
+
+@contextmanager
+def started(
+    config: JobConfig, result: Result, launcher: Launcher | None
+) -> Iterator[tuple[Job, Setup]]:
+    """All that comes before the recipe's workers: the preflight, the launcher and the data."""
+    recipe = config.recipe
+    assert recipe
     if recipe.trains:
         refuse_occupied(config)
     examination = examine(config)
@@ -51,12 +71,14 @@ def run(config: JobConfig, result: Result, launcher: Launcher | None = None) -> 
             if imported.status == "fail":
                 raise PreflightError(f"{imported.found}\nfix: {imported.fix}", phase="import")
         supervisor.launcher.logs.shows_host_output = recipe.launch is not None
-        if recipe.supervise:
-            resolve_name(recipe.supervise)(job, setup, result)
-        else:
-            run_recipe(job, supervisor, result)
-    summarise(result.metrics)
-    say(f"Passed. The result is in {result.path}")
+        yield job, setup
+
+
+@contextmanager
+def dump_folder(result: Result) -> Iterator[Path]:
+    """For XLA's dumps. They can be large, and a host's /tmp is often small."""
+    with TemporaryDirectory(prefix=".programs-", dir=result.output) as folder:
+        yield Path(folder).resolve()
 
 
 def run_recipe(job: Job, supervisor: Supervisor, result: Result) -> None:
