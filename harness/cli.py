@@ -15,6 +15,7 @@ from harness.config.errors import suggest
 from harness.config.schema import CommandConfig
 from harness.console import complain, note
 from harness.errors import ConfigError, HarnessError
+from harness.launch.sweep import show_sweep
 from harness.result import Result
 from harness.signals import (
     Signalled,
@@ -73,18 +74,25 @@ def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
 def _run_jobs(name: str, arguments: list[str]) -> int:
     """A sweep goes on after a failed job, and exits with the code of the first one."""
     command = import_module(f"harness.commands.{name}")
-    codes: list[int] = []
+    swept: list[list[str]] = []
+    results: list[Result] = []
     started = _process_start()
 
     def run_job(config: CommandConfig) -> None:
         nonlocal started
-        codes.append(_execute(name, command, config, started))
+        if number := received():
+            raise Signalled(number)
+        results.append(_execute(name, command, config, started))
         started = time.monotonic()
-        if codes[-1] > 128:
-            raise Signalled(codes[-1] - 128)
+        if results[-1].exit_code > 128:
+            raise Signalled(results[-1].exit_code - 128)
 
-    for_each_job(COMMANDS[name], command.Config, arguments, run_job)
-    return next(filter(None, codes), 0)
+    try:
+        for_each_job(COMMANDS[name], command.Config, arguments, run_job, swept.extend)
+    finally:
+        if swept:
+            show_sweep(swept, results)
+    return next((result.exit_code for result in results if result.failure), 0)
 
 
 def _process_start() -> float:
@@ -93,7 +101,7 @@ def _process_start() -> float:
     return time.monotonic() - (time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot)
 
 
-def _execute(name: str, command: ModuleType, config: CommandConfig, started: float) -> int:
+def _execute(name: str, command: ModuleType, config: CommandConfig, started: float) -> Result:
     keys = config.model_dump(mode="json", by_alias=True)
     result = Result(name, Path(config.output), keys, started=started)
     result.open()
@@ -110,7 +118,7 @@ def _execute(name: str, command: ModuleType, config: CommandConfig, started: flo
         note(f"The folder's earlier result is kept as {result.earlier}")
     if result.failure:
         complain(result.failure.message)
-    return result.exit_code
+    return result
 
 
 def _as_failure(error: BaseException) -> HarnessError:

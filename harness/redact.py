@@ -1,5 +1,8 @@
 """Keeps tokens and passwords out of everything that the harness shows or stores.
 
+A secret is a value: the environment's and the config's are known, and masked wherever they turn
+up. Others are told by the name before them, or by their shape. No key is ever rewritten.
+
 Every line of every worker's log passes through here. So each pattern is linear, and runs only
 when a plain substring test says that it could match.
 """
@@ -9,7 +12,6 @@ import os
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -18,22 +20,26 @@ MASK = "***"
 _NAME_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_NAME = re.compile(
     r"(?:token|secrets?|password|passwd|passphrase|credentials?|authorization|cookie|sshpass"
-    r"|(?:api|access|account|secret|private|auth|license|master|signing|encryption)_?keys?"
+    r"|(?:api|access|account|secret|private|auth|license|master|signing|encryption|wandb)_?keys?"
     r"|_(?:pass|pwd|pat|auth))$"
 )
-# A variable's name is weaker evidence in HF_TOKEN_WRITE or OPENAI_KEY, so its value must agree.
+# A name is weaker evidence in HF_TOKEN_WRITE or --openai_key, so its value must agree.
 _SECRET_WORD = re.compile(r"(?:^|_)(?:token|secret|password|key|auth)(?:_|$)")
-_ABOUT_A_SECRET = re.compile(r"_(?:file|path|dir|sock|url|uri|name|type|host|endpoint|version)$")
-_MODEL_TOKEN = re.compile(
+_HARMLESS_NAME = re.compile(
     r"(?:^|_)(?:[be]os|pad|unk|sep|cls|mask|start|stop|end|next|first|last|per|new|special)_token$"
     r"|_(?:forward|backward|first|second|single|compiler|hlo)_pass$"
+    r"|_(?:file|path|dir|sock|url|uri|name|type|host|endpoint|version)$"
 )
 _NO_SECRET = re.compile(
-    r"(?i)true|false|yes|no|on|off|none|null|auto|(?:en|dis)abled|\*+|\.+|<.*|\$[{(]?[a-z_]+[)}]?"
+    r"(?i)|true|false|yes|no|on|off|none|null|auto|(?:en|dis)abled|\*+|\.+|(?:<|--).*"
+    r"|\$[{(]?[a-z_]+[)}]?|\$\{oc\.env:\w+(?:,null)?\}"
 )
+# Such as `train` or `resnet50`. As a password it cannot be told from the word itself.
+_PLAIN_WORD = re.compile(r"(?=.{,16}$)[A-Za-z][a-z_]*\d{,2}")
 
 _VALUE = (
-    r"""(?:Some\()?(?:\\?"(?P<double>(?:[^"\\\n]|\\[^"\n])+)|'(?P<single>[^'\n]+)|(?P<bare>%s))"""
+    r"""(?:Some\(|b(?=\\?["']))?"""
+    r"""(?:\\?"(?P<double>(?:[^"\\\n]|\\[^"\n])+)|'(?P<single>[^'\n]+)|(?P<bare>%s))"""
 )
 _NAME_ENDS = ("token", "secret", "pass", "pwd", "key", "auth", "credential", "cookie", "_pat")
 # NAME=value, "name": "value", Header: value, --name value and '--name', 'value'.
@@ -41,6 +47,7 @@ _NAMED = re.compile(
     r"""(?<![\w-])(?P<name>[\w-]{3,80})(?P<link>\\?["']? ?[:=](?![:=]) {0,8}|\\?["']?, ?| {1,8})"""
 )
 _NAMED_VALUE = re.compile(_VALUE % r"""[^\s"'\\][^\s"']{0,4096}""")
+_OPTION = re.compile(r"-[^=]+")
 _NEXT_PAIR = re.compile(r"[&;,][\w-]+=")
 _LINKING_WORDS = re.compile("an?|and|for|i[fnst]|must|o[fnr]|the|to|was|with")
 _HEADER_VALUE = re.compile(_VALUE % r"""[^\s"'\\][^\n\r"']*""")
@@ -57,6 +64,7 @@ _TOKEN = re.compile(
     r"|eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]*"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:(?:\s|\\n){1,4}[A-Za-z0-9+/=]+)+)"
 )
+_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033)\[[\d;]{,40}[A-Za-z]")
 
 _WORD_WITH_AT = re.compile(r"(?<!\S)[^\s@]*@\S*")
 _AUTHORITY = re.compile(r'[^/?#]*?(?=[/?#]|"[,}\]]|$)')
@@ -64,9 +72,33 @@ _HOST_AND_PORT = re.compile(r"(?:localhost|[\w-]+\.[\w.-]+|\[[\w:.%]+\])(?::\d{1
 _ENDPOINT = re.compile(r"@(?!sha\d)(?:[\w.-]+|\[[\w:.]+\]):\d{1,5}\b")
 _USER = re.compile(r"(?<![\w.%-])[\w.%-]*:")
 
+_learnt: set[str] = set()
 
-def redact(text: str) -> str:
-    literals, pattern = _environment_secrets()
+
+def learn(value: Any, name: str = "") -> None:
+    """From now on, mask the secrets of this config or list of arguments wherever they turn up."""
+    if isinstance(value, dict | list | tuple):
+        for key, item in _named_items(value):
+            learn(item, key)
+    elif isinstance(value, str | int):
+        _learnt.update(_secrets_in(name, str(value)))
+        if pair := re.fullmatch(r"([\w.+-]+)=(.+)", str(value), re.DOTALL):
+            learn(pair[2].strip("'\""), pair[1])
+
+
+def redact(text: str, words: bool = True) -> str:
+    """Without `words`, a known secret that is a plain word is taken for that word."""
+    if "[" in text and (plain := _COLOUR.sub("", text)) != text:
+        # Colour codes would part a secret from its name, so a text that has one loses them.
+        masked = _redact(plain, words)
+        return _redact(text, words) if masked == plain else masked
+    return _redact(text, words)
+
+
+def _redact(text: str, words: bool) -> str:
+    # The mapping's own dict: decoding os.environ for each line would cost more than all the rest.
+    raw = getattr(os.environ, "_data", os.environ)
+    literals, pattern = _known(tuple(raw), tuple(raw.values()), tuple(_learnt), words)
     # First, while no other rule has changed a part of them.
     if any(map(text.__contains__, literals)):
         text = pattern.sub(MASK, text)
@@ -81,38 +113,44 @@ def redact(text: str) -> str:
     return _TOKEN.sub(MASK, text) if _TOKEN_STARTS.search(text) else text
 
 
-def redact_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {redact_json(key): _redact_named(key, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        options = [item if _is_option(item) else None for item in value]
-        return [_redact_named(*pair) for pair in zip([None, *options], value, strict=False)]
-    return redact(value) if isinstance(value, str) else value
-
-
-def _redact_named(name: Any, value: Any) -> Any:
-    named = isinstance(name, str) and _names_a_secret(name)
+def redact_json(value: Any, name: str = "") -> Any:
+    """Keys, numbers, choices and paths stay as they are, whatever a secret happens to equal."""
+    if isinstance(value, dict | list | tuple):
+        items = [redact_json(item, key) for key, item in _named_items(value)]
+        return dict(zip(value, items, strict=True)) if isinstance(value, dict) else items
     # Hydra reads `--password, 1234` as a number.
-    scalar = isinstance(value, str) or (isinstance(value, int) and _is_option(name))
-    return MASK if named and scalar and _could_be_secret(str(value)) else redact_json(value)
+    if isinstance(value, str | int if name.startswith("-") else str) and _is_secret(name, value):
+        return MASK
+    if not isinstance(value, str):
+        return value
+    # Sentences and a program's arguments are free text. A verdict is the one choice with spaces.
+    return redact(value, words=name.startswith("-") or (" " in value and name != "verdict"))
 
 
-def _is_option(item: Any) -> bool:
-    return isinstance(item, str) and item.startswith("-") and "=" not in item
-
-
-def _snake_case(name: str) -> str:
-    return "_".join(_NAME_WORD.findall(name)).lower()
+def _named_items(value: Any) -> Iterator[tuple[str, Any]]:
+    """In a list, an item is named by the option before it."""
+    if isinstance(value, dict):
+        return ((str(key), item) for key, item in value.items())
+    options = (item if isinstance(item, str) and _OPTION.fullmatch(item) else "" for item in value)
+    return zip(["", *options], value, strict=False)
 
 
 @lru_cache(maxsize=4096)
-def _names_a_secret(name: str) -> bool:
-    name = _snake_case(name)
-    return bool(_SECRET_NAME.search(name)) and not _MODEL_TOKEN.search(name)
+def _evidence(name: str) -> int:
+    """2 if the name is a secret's, 1 if it may be, and else 0."""
+    name = "_".join(_NAME_WORD.findall(name)).lower()
+    if _HARMLESS_NAME.search(name):
+        return 0
+    return 2 if _SECRET_NAME.search(name) else int(bool(_SECRET_WORD.search(name)))
 
 
-def _could_be_secret(value: str) -> bool:
-    return bool(value) and not value.startswith("--") and not _NO_SECRET.fullmatch(value)
+def _is_secret(name: str, value: Any) -> bool:
+    evidence, text = _evidence(name), str(value)
+    if not evidence or _NO_SECRET.fullmatch(text):
+        return False
+    if re.match(r"[~.]?/", text) and "pass" not in name.lower():
+        return not (re.search(r"\.\w+$", text) or os.access(text.replace("\0", ""), os.F_OK))
+    return evidence == 2 or not (len(text) < 8 or text.isdigit() or _PLAIN_WORD.fullmatch(text))
 
 
 def _mask(text: str, spans: Iterator[tuple[int, int]]) -> str:
@@ -130,7 +168,7 @@ def _named_values(text: str) -> Iterator[tuple[int, int]]:
         is_option = name.startswith("--")
         if named.start() < done or not (is_option or ":" in link or "=" in link):
             continue
-        if not _names_a_secret(name):
+        if _evidence(name) < (1 if is_option else 2):
             continue
         is_header = name.lower().endswith(("authorization", "cookie"))
         found = (_HEADER_VALUE if is_header else _NAMED_VALUE).match(text, named.end())
@@ -142,7 +180,7 @@ def _named_values(text: str) -> Iterator[tuple[int, int]]:
             item = bare.split(",")[0] if link == "," else _NEXT_PAIR.split(bare, 1)[0]
             done = start + len(item.rstrip(".,;)]}`\\") or item)
         value = text[start:done]
-        if _could_be_secret(value) and not (bare and _is_prose(name, link, value)):
+        if _is_secret(name, value) and not (bare and _is_prose(name, link, value)):
             yield start, done
 
 
@@ -175,28 +213,25 @@ def _userinfo(word: str) -> Iterator[tuple[int, int]]:
         offset += len(url)
 
 
-def _environment_secrets() -> tuple[tuple[str, ...], re.Pattern[str]]:
-    # The mapping's own dict: decoding os.environ for each line would cost more than all the rest.
-    raw = getattr(os.environ, "_data", os.environ)
-    return _compile_secrets(tuple(raw), tuple(raw.values()))
-
-
-@lru_cache(maxsize=1)
-def _compile_secrets(
-    names: tuple[str | bytes, ...], values: tuple[str | bytes, ...]
+@lru_cache(maxsize=2)
+def _known(
+    names: tuple[Any, ...], values: tuple[Any, ...], learnt: tuple[str, ...], words: bool
 ) -> tuple[tuple[str, ...], re.Pattern[str]]:
-    forms = set()
+    secrets, forms = set(learnt), set()
     for name, value in zip(map(os.fsdecode, names), map(os.fsdecode, values), strict=True):
-        for secret in _secrets_in(name, value.strip()):
-            raw = os.fsencode(secret)
-            forms |= {secret, unquote(secret), quote(raw, safe=""), quote_plus(raw)}
-            forms |= {json.dumps(secret)[1:-1], repr(secret)[1:-1]}
-            # Logs are redacted line by line.
-            forms |= {line.strip() for line in secret.splitlines() if len(line.strip()) >= 16}
-    literals = sorted(filter(_stands_out, forms), key=len, reverse=True)
-    # A short one is masked only as a whole word, since it may be part of an ordinary one.
+        secrets.update(_secrets_in(name, value.strip()))
+    for secret in secrets:
+        raw = os.fsencode(secret)
+        forms |= {secret, unquote(secret), quote(raw, safe=""), quote_plus(raw)}
+        forms |= {json.dumps(secret)[1:-1], repr(secret)[1:-1]}
+        # Logs are redacted line by line.
+        forms |= {line.strip() for line in secret.splitlines() if len(line.strip()) >= 16}
+    plain = set(filter(_PLAIN_WORD.fullmatch, forms))
+    literals = sorted(filter(_stands_out, forms if words else forms - plain), key=len, reverse=True)
+    # A short or plain one may be part of a word, a number, a key or a path, and is left there.
+    alone = r"(?<![\w/-])(?<!\w\.){}(?![\w/=-]|\.\w)"
     escaped = (
-        re.escape(form) if len(form) >= 8 else rf"(?<![^\W_]){re.escape(form)}(?![^\W_])"
+        (alone if len(form) < 8 or form in plain else "{}").format(re.escape(form))
         for form in literals
     )
     return tuple(literals), re.compile("|".join(escaped))
@@ -205,21 +240,16 @@ def _compile_secrets(
 def _stands_out(secret: str) -> bool:
     """Whether masking it everywhere leaves ordinary words and numbers alone."""
     shortest = 6 if secret.isdigit() else 5 if secret.isalpha() else 4
-    return len(secret) >= shortest and _could_be_secret(secret)
+    return len(secret) >= shortest and not _NO_SECRET.fullmatch(secret)
 
 
 def _secrets_in(name: str, value: str) -> Iterator[str]:
-    words = _snake_case(name)
-    is_path = value.startswith(("/", "~/", "./")) and (Path(value).suffix or os.access(value, 0))
-    if _names_a_secret(name) and not (is_path and "pass" not in words):
-        yield value
-        yield value.removeprefix("Bearer ").removeprefix("Basic ")
-    may_be_named = _SECRET_WORD.search(words) and not (is_path or _ABOUT_A_SECRET.search(words))
-    if may_be_named and len(value) >= 8 and re.search(r"\d[A-Za-z]|[A-Za-z]\d", value):
-        yield value
+    if _is_secret(name, value):
+        yield from (value, value.removeprefix("Bearer ").removeprefix("Basic "))
     for word in _WORD_WITH_AT.findall(value):
         for start, end in _userinfo(word):
             user, _, password = word[start:end].partition(":")
             # A long name with no password is a token.
             yield password or (user if len(user) >= 16 else "")
     yield from (found[0].partition("=")[2] for found in _QUERY.finditer(value))
+    yield from (value[start:end] for start, end in _named_values(value))

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,21 @@ def stand_in(tmp_path_factory, isolated_environment):
     shared = StandIn(tmp_path_factory)
     with shared.resources:
         yield shared
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """The command line in this process, from `tmp_path`. It gives the exit code and the text."""
+    from harness import cli, redact
+
+    monkeypatch.setattr(cli, "raise_on_signals", lambda: None)
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(redact, "_learnt", set())
+        monkeypatch.setattr(sys, "argv", ["harness", *arguments])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, "".join(capsys.readouterr())
+
+    return run

@@ -37,6 +37,10 @@ BODY = "aB3dE" * 8
         ("export HF_TOKEN=abc; go", "export HF_TOKEN=***; go"),
         ('{\\"password\\": \\"a b\\"}', '{\\"password\\": \\"***\\"}'),
         ("Args { hf_token: Some(\"abc\") }", "Args { hf_token: Some(\"***\") }"),
+        ("token=b'abc' {b'password': b\"a b\"}", "token=b'***' {b'password': b\"***\"}"),
+        (f"\x1b[1;32mhf_{BODY}\x1b[0m", "***"),
+        ("\x1b[36mtoken\x1b[0m=\x1b[35mabc\x1b[0m", "token=***"),
+        ("--wandb_key abc --openai-key 0f3c9a7e11", "--wandb_key *** --openai-key ***"),
         ("AccountName=a;AccountKey=b/c==", "AccountName=a;AccountKey=***"),
         (f"hf_{BODY} ghp_{BODY} sk-{BODY} ya29.{BODY}", "*** *** *** ***"),
         (f"AKIA{BODY[:16].upper()} eyJ{BODY}.eyJ{BODY}.{BODY}", "*** ***"),
@@ -57,6 +61,7 @@ def test_a_secret_is_masked_and_nothing_else(text, expected):
         "unexpected token: foo. The token is missing. Bearer authentication failed",
         "use_auth_token=True token=None --token --steps HF_TOKEN=$HF_TOKEN HF_TOKEN=<yours>",
         "key=value KeyError: 'a' sort_key=name PWD=/home/me pass: 3 hf_hub_download",
+        "\x1b[32mgreen\x1b[0m --text_key caption --ssh_key ~/.ssh/a.pem --token_file t0kens-1",
         "Set HF_TOKEN: it is needed. Pass --token to log in",
     ],
 )
@@ -101,7 +106,25 @@ def test_a_harmless_variable_mangles_nothing(name, value, monkeypatch):
 
 def test_a_short_secret_is_masked_only_as_a_word(monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "train")
-    assert redact("training with train") == "training with ***"
+    assert redact("training with train.") == "training with ***."
+    keys_and_paths = "Set train.lr, recipe.train or train=1, for /data/train in train_loss"
+    assert redact(keys_and_paths) == keys_and_paths
+
+
+@pytest.mark.parametrize("word", ["train", "token", "result", "default", "resnet50", "step_ms"])
+def test_a_secret_that_is_a_word_changes_no_key_and_no_choice(word, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", word)
+    stored = {
+        "train": {"precision": "default", "name": "resnet50", "path": "/data/train"},
+        "first_token_p50_ms": 1.5,
+        "phase": "train",
+        "checks": ["step_ms"],
+        "verdict": "wrong result",
+    }
+    assert redact_json(stored) == stored
+    free = {"message": f"refused {word} twice", "args": ["--login", word], "password": word}
+    masked = {"message": "refused *** twice", "args": ["--login", "***"], "password": "***"}
+    assert redact_json(free) == masked
 
 
 def test_the_secrets_in_a_variables_url_are_masked_bare(monkeypatch):
@@ -122,11 +145,11 @@ def test_one_rule_does_not_hide_a_secret_from_another(monkeypatch):
 def test_json_keeps_its_shape():
     value = {
         "args": ("--token", "abc", "--steps", "3", "--password", 1234, "--api-key=abc"),
-        "env": {"HF_TOKEN": "abc", "eos_token": "x", "token": None, "redis://:pw@h": [1.5, True]},
+        "env": {"HF_TOKEN": "abc", "eos_token": "x", "token": None, "urls": ["redis://:pw@h", 1.5]},
     }
     assert redact_json(value) == {
         "args": ["--token", "***", "--steps", "3", "--password", "***", "--api-key=***"],
-        "env": {"HF_TOKEN": "***", "eos_token": "x", "token": None, "redis://***@h": [1.5, True]},
+        "env": {"HF_TOKEN": "***", "eos_token": "x", "token": None, "urls": ["redis://***@h", 1.5]},
     }
 
 

@@ -1,28 +1,32 @@
-"""From command-line arguments to validated configs, through Hydra's own front end."""
+"""From command-line arguments to validated configs."""
 
-import os
-import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import hydra
 import yaml
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from harness.config.arguments import respelled, typed_text
 from harness.config.errors import explain_composition, explain_validation
+from harness.config.fields import entries
+from harness.config.front import compose_jobs
 from harness.config.schema import CommandConfig, Section
 from harness.errors import ConfigError
-from harness.paths import CONF
+from harness.paths import CONF, expand_home
+from harness.redact import learn
 
 ConfigT = TypeVar("ConfigT", bound=CommandConfig)
 SectionT = TypeVar("SectionT", bound=Section)
+
+# Baselines, checkpoints and a pod's other hosts compare these as they were typed, so whatever
+# opens one of their paths expands it.
+_KEPT_AS_TYPED = ("recipe.", "suite.")
 
 
 def for_each_job(
@@ -30,35 +34,27 @@ def for_each_job(
     schema: type[ConfigT],
     arguments: list[str],
     run_job: Callable[[ConfigT], None],
+    on_sweep: Callable[[list[list[str]]], None] | None = None,
 ) -> None:
     """Call `run_job` once, once per job of a sweep, or not at all for `--help` and `--cfg`.
 
-    Every job of a sweep is validated before the first one runs.
+    Every job of a sweep is validated before the first one runs. `on_sweep` is then given the
+    arguments in which they differ.
     """
-    jobs: list[ConfigT] = []
-    problems: list[Exception] = []
+    learn(arguments)
     split = arguments.index("--") if "--" in arguments else len(arguments)
     arguments, trailing = arguments[:split], arguments[split + 1 :]
-
-    @hydra.main(version_base="1.3", config_path=str(CONF), config_name=config_name)
-    def collect(composed: DictConfig) -> None:
-        try:
-            jobs.append(_validate_job(schema, composed, trailing))
-        except (ConfigError, OmegaConfBaseException) as error:
-            # Raised here, it would make Hydra print the arguments, secrets and all.
-            problems.append(error)
-
-    # Without the variable, Hydra prints its own message and exits 1.
-    with (
-        patch.object(sys, "argv", ["harness", *arguments]),
-        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-    ):
-        try:
-            collect()
-            if problems:
-                raise problems[0]
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
-            raise ConfigError(explain_composition(error)) from error
+    try:
+        composition = compose_jobs(config_name, schema, arguments)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError) as error:
+        raise ConfigError(explain_composition(error)) from error
+    for keys in composition.jobs if trailing else ():
+        _append(keys, schema.trailing_key or "", trailing)
+    jobs = [validate(schema, _as_meant(schema, keys, arguments)) for keys in composition.jobs]
+    if composition.folder:
+        _record_sweep(Path(expand_home(composition.folder)), composition.record)
+        if on_sweep:
+            on_sweep(composition.swept)
     for job in jobs:
         run_job(job)
 
@@ -66,8 +62,9 @@ def for_each_job(
 def compose(config_name: str, schema: type[ConfigT], overrides: list[str]) -> ConfigT:
     """One validated config, for callers that are not the command line."""
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        composed = hydra.compose(config_name, overrides)
-    return validate(schema, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        composed = hydra.compose(config_name, list(map(respelled, overrides)))
+    keys = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return validate(schema, _as_meant(schema, keys, overrides))
 
 
 def validate(schema: type[SectionT], keys: Any) -> SectionT:
@@ -77,20 +74,29 @@ def validate(schema: type[SectionT], keys: Any) -> SectionT:
         raise ConfigError(explain_validation(error, keys)) from error
 
 
-def _validate_job(schema: type[ConfigT], composed: DictConfig, trailing: list[str]) -> ConfigT:
-    state = HydraConfig.get()
-    for source in state.runtime.config_sources:
-        # A user's recipe keeps its modules beside its config.
-        if source.provider == "command-line" and source.path not in sys.path:
-            sys.path.append(str(Path(source.path).resolve()))
-    if state.mode == RunMode.MULTIRUN:
-        composed.output = state.runtime.output_dir
-    elif state.run.dir != ".":
-        composed.output = state.run.dir
-    keys = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-    if trailing:
-        _append(keys, schema.trailing_key or "", trailing)
-    return validate(schema, keys)
+def _as_meant(schema: type[CommandConfig], keys: Any, arguments: list[str]) -> Any:
+    """A key that takes text gets the text that was typed, with `~` as the home folder."""
+    for entry in entries(schema, keys):
+        if not entry.is_text:
+            continue
+        value = entry.value
+        if type(value) in (int, float, dict) or (type(value) is list and list not in entry.types):
+            value = typed_text(arguments, entry.key, value) or value
+        if not (entry.is_secret or entry.key.startswith(_KEPT_AS_TYPED + schema.remote_keys)):
+            value = list(map(_expanded, value)) if isinstance(value, list) else _expanded(value)
+        entry.section[entry.name] = value
+    return keys
+
+
+def _expanded(value: Any) -> Any:
+    return expand_home(value) if isinstance(value, str) else value
+
+
+def _record_sweep(folder: Path, record: str) -> None:
+    # Each job says for itself that its folder cannot be written.
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "multirun.yaml").write_text(record, "utf-8")
 
 
 def _append(keys: Any, dotted_key: str, arguments: list[str]) -> None:

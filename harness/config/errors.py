@@ -38,8 +38,9 @@ def explain_composition(error: Exception) -> str:
         return f"{error.full_key} is required: add {error.full_key}=... to the command."
     if isinstance(error, OverrideParseException):
         return (
-            f"Cannot read the argument {error.override}: {text.splitlines()[0]}. Write key=value, "
-            "and quote a value that holds special characters twice: \"key='a (b)'\"."
+            # Hydra's own words quote pieces of the argument, in which no secret can be recognised.
+            f"Cannot read the argument {error.override}. Write key=value, and close each bracket "
+            "and quote. To take the value as it is, quote it twice: \"key='[a'\"."
         )
     unknown = re.match(r"Could not override '([^']+)'", text)
     # OmegaConf's error holds the node in which the key was missing.

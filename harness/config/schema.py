@@ -1,14 +1,24 @@
 """Types and ranges of the config. Defaults, and what each key means, are in `conf/`."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 
 def _listed(value: Any) -> Any:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]
+
+
+def _local(path: str) -> str:
+    if re.match(r"\w+://", path):
+        raise ValueError(
+            "this is a path on this host, and cannot be a URL. Give a local one, or one under a "
+            "bucket that is mounted. Checkpoints go to a bucket with train.checkpoint_root=URL"
+        )
+    return path
 
 
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -18,6 +28,8 @@ Index = Annotated[int, Field(ge=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(gt=0)]
 Text = Annotated[str, Field(min_length=1)]
+# One that is written to, where a URL would make a folder named `gs:`.
+LocalPath = Annotated[Text, AfterValidator(_local)]
 # `key=a` means `key=[a]`, and null means none.
 Texts = Annotated[list[Text], BeforeValidator(_listed)]
 # By torch's names, which the short ones become.
@@ -114,10 +126,12 @@ class TrainConfig(Section):
 class CommandConfig(Section):
     """What every command takes."""
 
-    output: Text
+    output: LocalPath
 
     # The list-valued key that takes the arguments after `--`, which Hydra never sees.
     trailing_key: ClassVar[str | None] = None
+    # The keys whose paths are another host's, so that `~` is not our home folder.
+    remote_keys: ClassVar[tuple[str, ...]] = ()
 
 
 class ConvertConfig(CommandConfig):

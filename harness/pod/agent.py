@@ -102,7 +102,7 @@ class Agent:
         reply(done=True, **_read_json(self.state / "ending"))
 
     def fetch(self) -> None:
-        output = Path(_read_json(self.state / "job")["output"])
+        output = Path(_read_json(self.state / "job")["output"]).expanduser()
         for parent, folders, names in os.walk(output):
             if Path(parent) == output:
                 # Where this is also the folder that is fetched into, host-* are our own copies.
@@ -154,7 +154,7 @@ class Agent:
     def _keep(self, claim: IO[str]) -> dict[str, Any]:
         if self._ordered("stop") or self._ordered("kill"):
             return {"code": 128 + signal.SIGTERM}
-        result = Path(self.request["output"], "result.json")
+        result = Path(self.request["output"], "result.json").expanduser()
         earlier = _modified(result)
         # The job shares the claim, so that it still counts as running if the keeper is killed.
         job = subprocess.Popen(

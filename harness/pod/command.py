@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from harness.config.arguments import respelled, typed_text
 from harness.errors import ConfigError
 from harness.pod.config import PodConfig
 
@@ -47,12 +48,14 @@ def _is_override(word: str) -> bool:
 
 def _fixed_output(argument: str) -> str:
     try:
-        value = OverridesParser.create().parse_override(argument).value()
+        value = OverridesParser.create().parse_override(respelled(argument)).value()
     except HydraException:
         value = None
-    if not isinstance(value, str | int) or value == "" or "${" in str(value):
+    if type(value) in (int, float, list):
+        value = typed_text([argument], "output", value) or str(value)
+    if not isinstance(value, str) or value == "" or "${" in str(value):
         raise ConfigError(
             f"{argument} must name one folder, the same on every host, so it cannot hold ${{...}}. "
-            "Quote a name with special characters twice: \"output='a (b)'\"."
+            "Quote a name with a comma twice: \"output='a,b'\"."
         )
     return str(value)

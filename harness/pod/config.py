@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from harness.config.schema import CommandConfig, Count, Index, Seconds, Section, Text, Texts
+from harness.config.schema import (
+    CommandConfig,
+    Count,
+    Index,
+    LocalPath,
+    Seconds,
+    Section,
+    Text,
+    Texts,
+)
 
 
 def _matching(pattern: str, wanted: str) -> AfterValidator:
@@ -93,10 +102,11 @@ class PodConfig(CommandConfig):
     reconnect_s: Seconds
     attach: Annotated[str, _matching(r"\w[\w-]*", "the job id that `pod` printed")] | None
     dry_run: bool
-    jobset: Text | None
+    jobset: LocalPath | None
     gke: GkeConfig
 
     trailing_key = "args"
+    remote_keys = ("args", "folder", "python")
 
     @model_validator(mode="after")
     def _fits_together(self) -> "PodConfig":

@@ -10,7 +10,7 @@ from harness.config.compose import compose
 from harness.config.errors import suggest
 from harness.config.job import JobConfig
 from harness.config.keys import dotted, override
-from harness.config.schema import CommandConfig, Count, Seconds, Section, Text, Texts
+from harness.config.schema import CommandConfig, Count, LocalPath, Seconds, Section, Text, Texts
 
 Check = Literal["eager", "resume", "onnx"]
 Share = Annotated[float, Field(ge=0)]
@@ -80,7 +80,7 @@ class Suite(Section):
 
 class VerdictConfig(CommandConfig):
     baseline: Text | None
-    save_baseline: Text | None
+    save_baseline: LocalPath | None
     strict: bool
 
     @model_validator(mode="after")

@@ -10,20 +10,6 @@ from harness.paths import CONF
 from tests.jobs import config_of
 
 
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(cli, "raise_on_signals", lambda: None)
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["harness", *arguments])
-        with pytest.raises(SystemExit) as stopped:
-            cli.main()
-        return stopped.value.code, "".join(capsys.readouterr())
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -43,7 +29,16 @@ def command(monkeypatch, capsys, tmp_path):
         ("recipe=dlrm runtime.devices=3 train.batch_size=128", "128 does not divide over 3"),
         ("recipe=dlrm seed=1,2", "--multirun"),
         ("recipe=dlrm seed=${foo}", "foo"),
-        ("recipe=dlrm output=a(b", "quote"),
+        ("recipe=dlrm output='ab", "quote"),
+        ("recipe=dlrm preflight.skip=[a,b", "close each bracket"),
+        ("recipe=dlrm output=gs://bucket/run", "train.checkpoint_root=URL"),
+        ("-m recipe=dlrm seed=1,2 output=gs://bucket/run", "train.checkpoint_root=URL"),
+        ("recipe=dlrm hydra.run.dir=gs://bucket/run", "cannot be a URL"),
+        ("-m recipe=dlrm seed=range(0,0)", "has no job"),
+        ("-m recipe=dlrm seed=interval(0,1)", "does not support"),
+        ("recipe=dlrm --resolve", "--cfg"),
+        ("recipe=dlrm --cfg job --package nothing", "'nothing' not found"),
+        ("recipe=dlrm --no-such-flag", "unrecognized arguments: --no-such-flag"),
         ("recipe=dlrm --config-dir nowhere", "nowhere"),
         ("recipe=dlrm -- extra", "arguments after `--`"),
         ("recipe=script", "recipe.entry is required"),
@@ -55,7 +50,7 @@ def test_a_bad_command_exits_2_and_names_the_fix(command, tmp_path, arguments, w
     code, text = command(*arguments.split())
     assert (code, words in text) == (2, True), text
     assert "Traceback" not in text
-    assert not list(tmp_path.rglob("result.json"))
+    assert not list(tmp_path.iterdir())
 
 
 def test_no_recipe_lists_them(command):

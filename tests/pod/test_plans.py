@@ -61,7 +61,7 @@ def test_output_joins_the_other_overrides(given, position):
     assert job.arguments == given.split()
 
 
-@pytest.mark.parametrize("output", ["${now:%H}", "a,b", "a (b)", ""])
+@pytest.mark.parametrize("output", ["${now:%H}", "a,b", "'a", ""])
 def test_an_output_that_is_not_one_folder_is_refused(output):
     with pytest.raises(ConfigError, match="the same on every host"):
         plan_command(configure("hosts=a", args=[f"output={output}"]))

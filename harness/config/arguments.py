@@ -1,0 +1,81 @@
+"""Arguments as people type them, spelled so that Hydra's grammar takes them.
+
+That grammar has no `~`, `=`, bracket or letter past ASCII in a bare value, and paths have them all.
+"""
+
+import re
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+_ASSIGNMENT = re.compile(r"([+~]{0,2}[\w.@/-]+)=(.*)", re.DOTALL)
+_UNREADABLE = object()
+
+
+def respelled(argument: str) -> str:
+    """What Hydra can read stays as it is. Any other value is text, or a list or sweep of texts."""
+    assignment = _ASSIGNMENT.fullmatch(argument)
+    if not assignment or _read(assignment[2]) is not _UNREADABLE:
+        return argument
+    return f"{assignment[1]}={_elements(assignment[2])}"
+
+
+def typed_text(arguments: list[str], key: str, value: Any) -> str | None:
+    """What was typed for `key`, if Hydra made another `value` of it: `2024_01` becomes 202401."""
+    for assignment in filter(None, map(_ASSIGNMENT.fullmatch, reversed(arguments))):
+        if assignment[1].lstrip("+") == key:
+            # By repr, because `nan` does not equal itself.
+            same = repr(_read(_elements(assignment[2]))) == repr(value)
+            return assignment[2] if same and assignment[2] != str(value) else None
+    return None
+
+
+def _read(text: str) -> Any:
+    try:
+        return OverridesParser.create().parse_override(f"key={text}").value()
+    except HydraException:
+        return _UNREADABLE
+
+
+def _elements(text: str) -> str:
+    return ",".join(map(_element, _split(text)))
+
+
+def _element(text: str) -> str:
+    if _read(text) is not _UNREADABLE:
+        return text
+    text = text.strip()
+    if text.startswith("[") and _closes_at(text) == len(text) - 1:
+        return f"[{_elements(text[1:-1])}]"
+    # A list, dictionary or quotation with a mistake in it is left for Hydra to refuse.
+    opened = text.startswith(("[", "{")) and _closes_at(text) in (None, len(text) - 1)
+    if opened or text.startswith(("'", '"')):
+        return text
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _depths(text: str) -> list[int]:
+    """After each character, how many brackets and quotations are open."""
+    depths, depth, quote, before = [], 0, "", ","
+    for character in text:
+        if quote:
+            quote = "" if character == quote else quote
+        elif character in "'\"" and before in ",[{:":
+            quote = character
+        else:
+            depth = max(0, depth + (character in "[{(") - (character in "]})"))
+        before = character.strip() or before
+        depths.append(depth + bool(quote))
+    return depths
+
+
+def _closes_at(text: str) -> int | None:
+    return next((at for at, depth in enumerate(_depths(text)) if not depth), None)
+
+
+def _split(text: str) -> list[str]:
+    commas = [at for at, depth in enumerate(_depths(text)) if text[at] == "," and not depth]
+    bounds = zip([-1, *commas], [*commas, len(text)], strict=True)
+    return [text[start + 1 : end] for start, end in bounds]

@@ -1,0 +1,56 @@
+"""What a key's type says of its value before validation: whether it is a secret, or text."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from pydantic import BaseModel, SecretStr
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    # The dictionary that holds the value, under `name`.
+    section: dict[str, Any]
+    name: str
+    # Those that the annotation allows, besides None. `list[str]` gives both of its own.
+    types: frozenset[Any]
+
+    @property
+    def value(self) -> Any:
+        return self.section[self.name]
+
+    @property
+    def is_secret(self) -> bool:
+        return SecretStr in self.types
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.types) and self.types <= {str, SecretStr, list}
+
+
+def entries(schema: Any, keys: Any, prefix: str = "") -> Iterator[Entry]:
+    """Each of `keys` that `schema` knows. A recipe's `_target_` names a schema of its own."""
+    if not isinstance(keys, dict):
+        return
+    # Validation says what is wrong with a target.
+    with suppress(KeyError, ImportError, AttributeError, ValueError):
+        schema = resolve_name(str(keys["_target_"]))
+    for name, field in getattr(schema, "model_fields", {}).items():
+        if name in keys:
+            types = _types_in(field.annotation)
+            yield Entry(prefix + name, keys, name, types)
+            for kind in types:
+                if isinstance(kind, type) and issubclass(kind, BaseModel):
+                    yield from entries(kind, keys[name], f"{prefix}{name}.")
+
+
+def _types_in(annotation: Any) -> frozenset[Any]:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _types_in(arguments[0])
+    own = frozenset([origin or annotation]) - {Union, UnionType, NoneType}
+    return own.union(*map(_types_in, arguments))

@@ -1,0 +1,229 @@
+"""Hydra's front end, made to compose jobs without running them, and to show no secret.
+
+Hydra parses the flags and answers `--help`, `--cfg` and `--info`. Its own way of running a job
+makes folders and stores the config before anything is validated, so the harness does that itself.
+"""
+
+import io
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import hydra
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.hydra import Hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from harness.config.arguments import respelled
+from harness.config.fields import entries
+from harness.console import relay, warn
+from harness.errors import ConfigError
+from harness.paths import CONF, expand_home
+from harness.redact import MASK, learn, redact_json
+
+_WITHOUT_EFFECT = ("callbacks", "output_subdir", "job.chdir", "job.env_set")
+
+
+@dataclass
+class Composition:
+    # The keys of each job, resolved.
+    jobs: list[dict[str, Any]] = field(default_factory=list)
+    # Of a sweep: each job's own arguments, its folder, and the text of multirun.yaml.
+    swept: list[list[str]] = field(default_factory=list)
+    folder: str | None = None
+    record: str = ""
+
+
+def compose_jobs(config_name: str, schema: type, arguments: list[str]) -> Composition:
+    """There are no jobs if the arguments only ask to be shown something."""
+    composition = Composition()
+    front = type("Front", (_Front,), {"schema": schema, "composition": composition})
+    start = hydra.main(version_base="1.3", config_path=str(CONF), config_name=config_name)(_unused)
+    with (
+        patch("hydra._internal.hydra.Hydra", front),
+        patch.object(sys, "argv", ["harness", *_with_home(arguments)]),
+        # Without the variable, Hydra prints its own message and exits 1.
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
+        _complaints_as_errors(),
+    ):
+        start()
+    return composition
+
+
+def _unused(config: DictConfig) -> None:
+    raise ConfigError("--experimental-rerun is not offered. Repeat the command instead.")
+
+
+def _with_home(arguments: list[str]) -> Iterator[str]:
+    for argument in arguments:
+        flag, _, value = argument.partition("=")
+        if flag in ("--config-dir", "-cd", "--config-path", "-cp") and value:
+            yield f"{flag}={expand_home(value)}"
+        else:
+            yield expand_home(argument) if argument.startswith("~/") else argument
+
+
+@contextmanager
+def _complaints_as_errors() -> Iterator[None]:
+    """Hydra and its argument parser print theirs, with the arguments in them, and then exit."""
+    printed = io.StringIO()
+    try:
+        with redirect_stderr(printed):
+            yield
+    except SystemExit as stop:
+        if stop.code:
+            complaint = printed.getvalue().rpartition("harness: error: ")[2].strip()
+            printed.truncate(0)
+            raise ConfigError(f"{complaint}. See --help.") from None
+    except ValueError as error:
+        # This is how Hydra refuses flags that do not go together.
+        if isinstance(error, OmegaConfBaseException):
+            raise
+        raise ConfigError(f"{error}.") from error
+    finally:
+        relay("stderr", printed.getvalue())
+
+
+class _Front(Hydra):
+    schema: type
+    composition: Composition
+
+    def get_mode(self, config_name: str | None, overrides: list[str]) -> Any:
+        """Whether the config itself asks for a sweep. This spares every run the hiding."""
+        # A mistake shows again when the config is composed in earnest.
+        with suppress(Exception):
+            options = {"validate_sweep_overrides": False}
+            return self._compose(config_name, overrides, RunMode.MULTIRUN, **options).hydra.mode
+
+    def compose_config(  # type: ignore[override]
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, **options: Any
+    ) -> DictConfig:
+        """Hydra itself gets a config only in order to show it."""
+        return self._hidden(self._compose(config_name, overrides, run_mode, **options))
+
+    def run(self, config_name: str | None, overrides: list[str], **_: Any) -> None:  # type: ignore[override]
+        config = self._compose(config_name, overrides, RunMode.RUN)
+        _warn_of_unused(config)
+        HydraConfig.instance().set_config(config)
+        folder = str(config.hydra.run.dir)
+        self._add_job(config, None if folder == "." else folder)
+
+    def multirun(self, config_name: str | None, overrides: list[str], **_: Any) -> None:  # type: ignore[override]
+        whole = self._compose(config_name, overrides, RunMode.MULTIRUN)
+        _refuse_plugins(whole)
+        _warn_of_unused(whole)
+        params = [f"{key}={value}" for key, value in (whole.hydra.sweeper.params or {}).items()]
+        parser = OverridesParser.create(self.config_loader)
+        parsed = parser.parse_overrides([*map(respelled, params), *whole.hydra.overrides.task])
+        [jobs] = BasicSweeper.split_arguments(parsed, None)
+        if not jobs:
+            raise ConfigError("This sweep has no job: one of its keys has no values to take.")
+        swept = {override.get_key_element() for override in parsed if override.is_sweep_override()}
+        for number, job in enumerate(jobs):
+            config = self.config_loader.load_sweep_config(whole, list(job))
+            with open_dict(config):
+                config.hydra.job.id = config.hydra.job.num = number
+            HydraConfig.instance().set_config(config)
+            sweep = config.hydra.sweep
+            self.composition.folder = self.composition.folder or str(sweep.dir)
+            self._add_job(config, _absolute(f"{sweep.dir}/{sweep.subdir}"))
+            self.composition.swept.append([one for one in job if one.partition("=")[0] in swept])
+        self.composition.record = OmegaConf.to_yaml(self._hidden(whole))
+
+    def _compose(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, **options: Any
+    ) -> DictConfig:
+        arguments = list(map(respelled, overrides))
+        config = super().compose_config(config_name, arguments, run_mode, **options)
+        for source in config.hydra.runtime.config_sources:
+            # A user's recipe keeps its modules beside its config.
+            if source.provider == "command-line" and source.path not in sys.path:
+                sys.path.append(str(Path(source.path).resolve()))
+        return config
+
+    def _add_job(self, config: DictConfig, output: str | None) -> None:
+        if output:
+            config.output = output
+        with flag_override(config.hydra, "readonly", False):
+            config.hydra.runtime.output_dir = _absolute(output or ".")
+        with open_dict(config):
+            keys = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        self._learn(_resolved(keys))
+        job: Any = OmegaConf.to_container(keys, resolve=True, throw_on_missing=True)
+        self.composition.jobs.append(job)
+
+    def _learn(self, keys: Any) -> None:
+        learn(keys)
+        for entry in entries(self.schema, keys):
+            if entry.is_secret:
+                learn(entry.value, "secret")
+
+    def _hidden(self, config: DictConfig) -> DictConfig:
+        """Both what an interpolation gives and its own text may hold a secret."""
+        for view in (_resolved, OmegaConf.to_container):
+            keys = view(config)
+            self._learn(keys)
+            shown = redact_json(keys)
+            for entry in entries(self.schema, shown):
+                if entry.is_secret and entry.value is not None and view is _resolved:
+                    entry.section[entry.name] = MASK
+            with flag_override(config, "readonly", False):
+                _apply_changes(config, keys, shown)
+        return config
+
+
+def _absolute(folder: str) -> str:
+    """A URL stays one, so that validation refuses it."""
+    return folder if "://" in folder else str(Path(expand_home(folder)).absolute())
+
+
+def _resolved(node: Any) -> Any:
+    """Like `to_container`, with None for what is missing or cannot be resolved."""
+
+    def at(key: Any) -> Any:
+        try:
+            return _resolved(node[key])
+        except OmegaConfBaseException:
+            return None
+
+    if OmegaConf.is_dict(node):
+        return {key: at(key) for key in node}
+    return [at(index) for index in range(len(node))] if OmegaConf.is_list(node) else node
+
+
+def _apply_changes(node: Any, before: Any, after: Any) -> None:
+    for key in before if isinstance(before, dict) else range(len(before)):
+        if before[key] is after[key] or before[key] == after[key]:
+            continue
+        if isinstance(after[key], dict | list) and not OmegaConf.is_interpolation(node, key):
+            _apply_changes(node[key], before[key], after[key])
+        else:
+            with flag_override(node, "readonly", False):
+                node[key] = after[key]
+
+
+def _refuse_plugins(config: DictConfig) -> None:
+    for kind in ("launcher", "sweeper"):
+        plugin = str(config.hydra[kind].get("_target_"))
+        if not plugin.startswith("hydra._internal.core_plugins.basic_"):
+            raise ConfigError(
+                f"hydra/{kind}={config.hydra.runtime.choices.get(f'hydra/{kind}')} ({plugin}) "
+                "cannot be used: a job takes all of a host's chips, so the harness runs a sweep's "
+                f"jobs itself, one after another. Use hydra/{kind}=basic, or have your tool start "
+                "one command for each job and read its result.json."
+            )
+
+
+def _warn_of_unused(config: DictConfig) -> None:
+    for key in _WITHOUT_EFFECT:
+        if OmegaConf.select(config.hydra, key):
+            warn(f"hydra.{key} has no effect, because the harness runs each job itself.")
