@@ -22,7 +22,10 @@ from harness.placement import Placement
 from harness.redact import redact_json
 
 # Changing these on resume is allowed, but the run then departs from the unbroken one.
-_COURSE = ("lr", "warmup_steps", "decay_start", "decay_steps", "momentum", "weight_decay")
+_COURSE = (
+    *("lr", "warmup_steps", "decay_start", "decay_steps"),
+    *("momentum", "weight_decay", "betas", "eps"),
+)
 
 
 class TornCheckpoint(InputError):
@@ -88,7 +91,8 @@ def is_finished(manifest: Manifest, config: JobConfig) -> bool:
 
 def changed_course(manifest: Manifest, config: JobConfig, placement: Placement) -> list[str]:
     def course(config: dict[str, Any], batch: int) -> dict[str, Any]:
-        train = {key: config["train"].get(key) for key in _COURSE} | {"batch_size": batch}
+        keys = [key for key in _COURSE if key in config["train"]]
+        train = {key: config["train"][key] for key in keys} | {"batch_size": batch}
         data = config["recipe"].get("data")
         return {"seed": config["seed"], "train": train, "recipe": {"data": data}}
 
