@@ -9,6 +9,7 @@ import torch
 
 from harness.training import state
 from tests.jobs import EAGER, LAZY, REPLICAS, SPMD, TINY_DLRM, devices
+from tests.launch.faulty import faulty
 from tests.support import HARNESS, require_program, unavailable
 
 JOB = [*TINY_DLRM, "train.steps=30", "train.warmup_steps=20", "train.lr=0.05"]
@@ -191,3 +192,53 @@ def test_sigkill_at_any_moment_loses_no_checkpoint(jobs, tmp_path, seed):
     job.append(f"train.steps={step + 10}")
     resumed = jobs.run(*job, *devices(3), "train.resume=auto", output=tmp_path)
     assert resumed.losses == pytest.approx(jobs.run(*job, *EAGER).losses[step:], abs=1e-5)
+
+
+def test_a_restart_after_a_rollback_follows_the_new_line(jobs, tmp_path):
+    job = [*EAGER, "train.checkpoint_every=3", "train.checkpoint_keep=9", "watchdog.restarts=1"]
+    crashing = faulty("kill_once", step=8)
+    (tmp_path / "crashed").touch()
+    assert jobs.run(*crashing, *job, output=tmp_path).error is None
+    (tmp_path / "crashed").unlink()
+    rollback = f"train.resume='{tmp_path}/checkpoints/step-00000003'"
+    metrics = jobs.run(*crashing, *job, rollback, output=tmp_path).metrics
+    assert (metrics["restarts"], metrics["losses"]) == (1, list(range(4, 13)))
+    abandoned = sorted(path.parent.name for path in tmp_path.glob("checkpoints/*/ABANDONED"))
+    assert abandoned == ["step-00000006", "step-00000009", "step-00000012"]
+
+
+def test_a_named_checkpoint_that_a_worker_finds_torn_is_refused(jobs, saved):
+    flip_a_bit(next(saved.glob("checkpoints/step-00000015/rows-*")))
+    error = jobs.run(*JOB, *EAGER, f"train.resume='{saved}/checkpoints/step-00000015'").error
+    assert (error.exit_code, error.kind) == (2, "input")
+
+
+def test_momentum_can_be_turned_on_and_off_at_a_resume(jobs):
+    job = [*JOB, *EAGER, "train.optimizer=sgd", "train.checkpoint_every=4", "train.resume=auto"]
+    plain = jobs.run(*job, "train.steps=8")
+    on = jobs.run(*job, "train.steps=8", "train.momentum=0.9", resume_at(plain, 4))
+    # From zero, the first update with momentum is the plain one, and the second is not.
+    assert on.losses[:2] == pytest.approx(plain.losses[4:6], abs=1e-7)
+    assert on.losses[2] != plain.losses[6]
+    off = jobs.run(*job, "train.steps=9", output=on.output)
+    assert off.metrics["resumed_from_step"] == 8
+    assert off.saved().keys() == plain.saved().keys()
+
+
+def resume_at(outcome, step):
+    return f"train.resume='{outcome.output}/checkpoints/step-{step:08d}'"
+
+
+def test_another_file_under_the_same_path_is_a_warning(jobs, tmp_path, capsys):
+    def write(label):
+        data.write_text(("\t".join([label, *["1"] * 13, *["ab"] * 26]) + "\n") * 50)
+
+    data = tmp_path / "train.txt"
+    job = ["recipe=dlrm_kaggle", "recipe.model.rows=10", f"recipe.data.path='{data}'", *EAGER]
+    job += ["train.checkpoint_every=1", "train.batch_size=8"]
+    write("0")
+    first = jobs.run(*job, "train.steps=1")
+    for label, warns in (("0", False), ("1", True)):
+        write(label)
+        assert jobs.run(*job, "train.steps=2", resume_at(first, 1)).error is None
+        assert ("the data at recipe.data.path is 1 file" in capsys.readouterr().err) == warns
