@@ -7,8 +7,10 @@ from pathlib import Path
 from harness.config.schema import CommandConfig, Text
 from harness.console import say
 from harness.errors import ConfigError, InputError
-from harness.explain.diagnosis import READ_ERRORS, Diagnosis
-from harness.explain.reader import find_logs, open_log
+from harness.explain.diagnosis import Diagnosis
+from harness.explain.errors import LoggedError
+from harness.explain.matching import quote
+from harness.explain.reader import READ_ERRORS, find_logs, open_logs
 from harness.explain.report import report
 from harness.result import Result
 
@@ -32,6 +34,8 @@ def execute(config: ExplainConfig, result: Result) -> None:
         causes=[asdict(cause) for cause in diagnosis.causes],
         warnings=[asdict(warning) for warning in diagnosis.warnings],
         last_error=diagnosis.last_error and asdict(diagnosis.last_error),
+        guess=diagnosis.guess and asdict(diagnosis.guess),
+        ended_by=diagnosis.ended_by and _as_json(diagnosis.ended_by),
     )
     for index, paragraph in enumerate(report(diagnosis)):
         heading, _, rest = paragraph.partition("\n")
@@ -45,10 +49,23 @@ def _read_standard_input(diagnosis: Diagnosis) -> None:
     if os.isatty(_STDIN):
         raise ConfigError(f"No log was given. {usage}")
     try:
-        with open_log(_STDIN) as stream:
-            diagnosis.read(stream)
-    except OSError as error:
-        raise InputError(f"Standard input cannot be read: {error.strerror}. {usage}") from error
+        for name, stream in open_logs(_STDIN):
+            diagnosis.read(stream, name)
+    except READ_ERRORS as error:
+        raise InputError(f"Standard input cannot be read: {_reason(error)}. {usage}") from error
+
+
+def _reason(error: BaseException) -> object:
+    return getattr(error, "strerror", None) or error
+
+
+def _as_json(error: LoggedError) -> dict[str, object]:
+    return {
+        "type": error.type or error.kind,
+        "message": quote(error.message, width=2000),
+        "status": error.status,
+        "frames": [quote(str(frame)) for frame in error.frames],
+    }
 
 
 def _read_path(diagnosis: Diagnosis, path: Path) -> None:
@@ -64,7 +81,7 @@ def _read_path(diagnosis: Diagnosis, path: Path) -> None:
         try:
             diagnosis.read_file(log)
         except READ_ERRORS as error:
-            problems.append(f"{log} cannot be read: {getattr(error, 'strerror', None) or error}.")
+            problems.append(f"{log} cannot be read: {_reason(error)}.")
     if len(problems) == len(logs):
         raise InputError(f"{problems[0]} Give log= a readable text file, or a folder of logs.")
     if problems:

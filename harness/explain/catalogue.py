@@ -21,6 +21,8 @@ class Tier(IntEnum):
     ECHO = 2
     # Healthy jobs print it too.
     WARNING = 3
+    # It makes a job slow, and does not end it.
+    SLOW = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,17 +36,24 @@ class Signature:
     after: tuple[Phrase, ...]
     until: tuple[Phrase, ...]
     any_level: bool
+    frames: tuple[Phrase, ...] = ()
+    lasting: bool = False
 
 
 @cache
 def signatures() -> tuple[Signature, ...]:
-    """Of two that match one line, the earlier has it: so a file lists the specific ones first."""
+    """Of two that match one line, the earlier has it. Those that test frames are more specific."""
     loaded = [
         _signature(**entry)
         for path in sorted((_HERE / "signatures").glob("*.yaml"))
         for entry in _load(path)
     ]
-    return tuple(sorted(loaded, key=lambda signature: signature.tier))
+    return tuple(sorted(loaded, key=lambda signature: (signature.tier, not signature.frames)))
+
+
+@cache
+def guesses() -> tuple[Signature, ...]:
+    return tuple(_signature(**entry) for entry in _load(_HERE / "guesses.yaml"))
 
 
 @cache
@@ -57,6 +66,8 @@ def _load(path: Path) -> Any:
 
 
 def _signature(*, tier: str = "cause", any_level: bool = False, **fields: Any) -> Signature:
-    for name in ("match", "unless", "after", "until"):
+    for name in ("match", "unless", "after", "until", "frames"):
         fields[name] = tuple(map(Phrase, fields.get(name, ())))
-    return Signature(tier=Tier[tier.upper()], any_level=any_level or tier == "warning", **fields)
+    if tier in ("warning", "slow"):
+        any_level = fields["lasting"] = True
+    return Signature(tier=Tier[tier.upper()], any_level=any_level, **fields)

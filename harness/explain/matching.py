@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from harness.explain.catalogue import Signature, harmless, signatures
+from harness.explain.errors import LoggedError, is_source
 from harness.explain.phrases import Phrase, fold
 from harness.explain.reader import Block
 from harness.redact import redact
@@ -14,7 +15,6 @@ from harness.redact import redact
 # Of a block's error-looking lines, so that a flood of known ones costs little more than other text.
 _CANDIDATES = 100
 QUOTE_WIDTH = 240
-_LONGEST_SOURCE = 400
 _NEARBY = 200
 
 # Levels as Python's logging, glog and c10 write them, and the names of exceptions.
@@ -23,10 +23,9 @@ _LEVEL = re.compile(
     r"|\b[DIW]\d{4} |: [IW] |\[[IW]\d* )"
     r"|Error:|Exception:|\b(?:ERROR|FATAL|CRITICAL)\b|\b[EF]\d{4} |: [EF] |\[[EF]\d* "
 )
-# Tracebacks quote source, with messages that may never have been raised. Notebooks number it.
-_SOURCE = re.compile(
-    r"\braise \w[\w.]{0,80}\(|\bexcept \w[\w.]{0,80}(?:Error|Exception)\b|\bwarn(?:ing)?\(f?[\"']"
-    r"|^[> ]{0,8}(?:-{1,6}> ?\d{1,5} | {3,6}\d{1,5} (?![%|])|│ [❱ ] +\d{1,5} )"
+# Airflow and Cloud Logging give this level to all that a program prints.
+_WRAPPER_LEVEL = re.compile(
+    r"[}\]] (?:INFO|WARNING) - |(?i:severity)\W{1,4}[A-Z]+|^\W?[A-Z]+[\s,\"]+\d{4}-\d\d-\d\dT"
 )
 # Literal starts keep this fast on a large log.
 ERROR_LOOKING = re.compile(
@@ -41,7 +40,7 @@ class Line(NamedTuple):
 
     start: int
     end: int
-    phrase: Phrase
+    phrase: Phrase | None
     phrase_end: int
 
 
@@ -69,6 +68,24 @@ def first_match(signature: Signature, block: Block, offset: int) -> Line | None:
     return _earliest(filter(counts, lines_with(phrase, block, offset)) for phrase in possible)
 
 
+def possible_in(block: Block) -> list[Signature]:
+    return [one for one in signatures() if any(p.words <= block.words for p in one.match)]
+
+
+def match_error(signature: Signature, error: LoggedError) -> Line | None:
+    """The line of the error that the signature matches, if its frames fit too."""
+    line = first_match(signature, error.lines, 0)
+    if not line or (
+        signature.frames and not holds("\n".join(map(str, error.frames)), signature.frames)
+    ):
+        return None
+    return line._replace(start=line.start + error.start, end=line.end + error.start)
+
+
+def holds(text: str, phrases: Iterable[Phrase]) -> bool:
+    return _holds(Block(text, 1, 0, len(text)), phrases)
+
+
 def last_unknown_error(block: Block) -> tuple[int, int] | None:
     known = [*harmless(), *(phrase for signature in signatures() for phrase in signature.match)]
     candidates = deque(ERROR_LOOKING.finditer(block.text, block.start, block.stop), _CANDIDATES)
@@ -81,26 +98,23 @@ def last_unknown_error(block: Block) -> tuple[int, int] | None:
     return None
 
 
-def is_source(line: str) -> bool:
-    return len(line) <= _LONGEST_SOURCE and bool(_SOURCE.search(line))
-
-
 def is_quiet(prefix: str) -> bool:
     """Whether what follows is only a warning, or less. Wrappers stack levels: the last wins."""
+    prefix = _WRAPPER_LEVEL.sub(" ", prefix)
     levels = list(_LEVEL.finditer(prefix, len(prefix) - _NEARBY)) or list(_LEVEL.finditer(prefix))
     return bool(levels and levels[-1]["quiet"])
 
 
-def quote(line: str, shown: re.Pattern[bytes] | None = None) -> str:
+def quote(line: str, shown: re.Pattern[bytes] | None = None, width: int = QUOTE_WIDTH) -> str:
     """The line, safe for a terminal, and cut to the part that `shown` matches if it is long."""
     # Redact first: a secret that has been cut in two is no longer recognised.
     line = "".join(" " if unicodedata.category(c)[0] == "C" else c for c in redact(line))
     line = " ".join(_QUOTING.sub("", line).split())
-    if len(line) <= QUOTE_WIDTH:
+    if len(line) <= width:
         return line
     found = shown and shown.search(fold(line))
-    start = min(max(0, found.start() - QUOTE_WIDTH // 4), len(line) - QUOTE_WIDTH) if found else 0
-    end = start + QUOTE_WIDTH
+    start = min(max(0, found.start() - width // 4), len(line) - width) if found else 0
+    end = start + width
     return "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
 
 

@@ -1,13 +1,21 @@
 """Finds logs, and reads one of any size in blocks, without what terminals and JSON added."""
 
+import bz2
 import gzip
+import io
+import lzma
 import os
 import re
-from collections.abc import Iterator
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TextIO
+from typing import IO, Any, TextIO
 
 from harness.explain.phrases import fold, vocabulary
 
@@ -15,6 +23,16 @@ BLOCK = 1 << 18
 # How far around a match its line is read. Blocks overlap where a line is longer than they are.
 REACH = 2000
 _OVERLAP = 8 * REACH
+# How far before an error its frames are looked for.
+_TRACEBACK = 24_000
+
+# All but the first come from a damaged archive.
+READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    b"BZh9": bz2.open,
+}
 
 _ESCAPE = re.compile(r'\\(?:\\{0,7}(?:([nrt"])|u00([0-7][0-9a-fA-F])|x(1b)))')
 # An escaped line end separates lines without counting as one, as a progress bar's return does.
@@ -37,6 +55,8 @@ class Block:
     # Matches outside these offsets belong to a neighbour, which sees more of their line.
     start: int
     stop: int
+    # The end of the block before.
+    earlier: str = ""
 
     @cached_property
     def folded(self) -> bytes:
@@ -50,6 +70,12 @@ class Block:
         low, high = max(0, offset - REACH), min(len(self.text), offset + REACH)
         end = self.folded.find(b"\n", offset, high)
         return max(low, self.folded.rfind(b"\n", low, offset) + 1), high if end < 0 else end
+
+    def text_before(self, offset: int, floor: int) -> str:
+        """As much as a traceback takes. With a floor of 0 it reaches into the block before."""
+        if floor or offset >= _TRACEBACK:
+            return self.text[max(floor, offset - _TRACEBACK) : offset]
+        return (self.earlier + self.text[:offset])[-_TRACEBACK:]
 
     def part(self, start: int, end: int) -> "Block":
         return Block(self.text[start:end], 1, 0, end - start)
@@ -72,15 +98,78 @@ def find_logs(folder: Path) -> list[Path]:
     return sorted(log for log in logs if log.is_file())
 
 
+def open_logs(source: Path | int) -> Iterator[tuple[str | None, TextIO]]:
+    """Each log of a file or a descriptor, with its name. Only a zip archive has several."""
+    name = str(source) if isinstance(source, Path) else None
+    with open(source, "rb", closefd=name is not None) as file, ExitStack() as stack:
+        if not file.peek(4).startswith(b"PK\x03\x04"):
+            yield name, _as_text(file)
+            return
+        whole: IO[bytes] = file
+        if not file.seekable():
+            # The list of an archive's files is at its end.
+            whole = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, whole)
+        archive = stack.enter_context(zipfile.ZipFile(whole))
+        members = sorted(member for member in archive.namelist() if not member.endswith("/"))
+        logs = [member for member in members if _LOG_NAME.search(Path(member).name)]
+        for member in logs or members:
+            try:
+                stream = archive.open(member)
+            except RuntimeError as error:
+                raise OSError(f"{member} is encrypted, or packed in an unknown way") from error
+            with stream:
+                yield f"{name}/{member}" if name else member, _as_text(stream)
+
+
 def open_log(source: Path | int) -> TextIO:
     """Open a file, or a descriptor, which stays open afterwards."""
-    if isinstance(source, Path) and source.suffix == ".gz":
-        return gzip.open(source, "rt", encoding="utf-8-sig", errors="replace", newline="")
-    owned = isinstance(source, Path)
-    return open(source, encoding="utf-8-sig", errors="replace", newline="", closefd=owned)
+    return _as_text(open(source, "rb", closefd=isinstance(source, Path)))
+
+
+def _as_text(file: Any) -> TextIO:
+    """A compressed log is known by its first bytes, since a pipe has no name."""
+    start = file.peek(8)
+    if start.startswith(b"\x28\xb5\x2f\xfd"):
+        raise OSError("it is compressed with zstd, so pipe it in through zstdcat")
+    for magic, unpack in _COMPRESSIONS.items():
+        if start.startswith(magic):
+            file = io.BufferedReader(_UpToTheCut(unpack(file), file))
+    return io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace", newline="")
+
+
+class _UpToTheCut(io.RawIOBase):
+    """A job that is killed leaves its compressed log unfinished, and the start still counts."""
+
+    def __init__(self, unpacked: io.BufferedIOBase, packed: IO[bytes]) -> None:
+        self._unpacked, self._packed, self._began = unpacked, packed, False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._unpacked.readinto1(buffer)
+        except EOFError:
+            if not self._began:
+                raise
+            return 0
+        self._began = True
+        return count
+
+    def close(self) -> None:
+        self._packed.close()
+        super().close()
 
 
 def read_blocks(stream: TextIO) -> Iterator[Block]:
+    earlier = ""
+    for block in _cut_into_blocks(stream):
+        block.earlier, earlier = earlier, block.text[-_TRACEBACK:]
+        yield block
+
+
+def _cut_into_blocks(stream: TextIO) -> Iterator[Block]:
     carried, line_number, start = "", 1, 0
     while fresh := stream.read(BLOCK):
         raw = carried + fresh

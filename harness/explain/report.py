@@ -12,6 +12,12 @@ def report(diagnosis: Diagnosis) -> list[str]:
         return ["No known cause: the log is empty. Errors go to standard error: keep it with 2>&1."]
     causes = [cause for cause in diagnosis.causes if not cause.echo]
     echoes = [cause for cause in diagnosis.causes if cause.echo]
+    if guess := diagnosis.guess:
+        heading = f"No known cause. A guess: {guess.cause}"
+        return [
+            f"{heading}\n  {guess.place}: {guess.line}\n  try: {guess.fix}",
+            *map(_also, causes[:_MOST_OTHERS]),
+        ]
     if causes:
         paragraphs = [describe(causes[0]), *map(_also, causes[1 : 1 + _MOST_OTHERS])]
         if more := causes[1 + _MOST_OTHERS :]:
@@ -28,10 +34,12 @@ def report(diagnosis: Diagnosis) -> list[str]:
     if echoes:
         paragraphs.append(describe(echoes[0]))
     room = 1 if echoes else _MOST_OTHERS
-    return paragraphs + [
-        f"warning: {warning.cause}\n  {_brief(warning)}\n  fix: {warning.fix}"
-        for warning in diagnosis.warnings[:room]
-    ]
+    return [*paragraphs, *map(_warning, diagnosis.warnings[:room])]
+
+
+def _warning(warning: Cause) -> str:
+    label = "the job went on after" if warning.survived else "warning"
+    return f"{label}: {warning.cause}\n  {_brief(warning)}\n  fix: {warning.fix}"
 
 
 def _also(cause: Cause) -> str:

@@ -35,7 +35,7 @@ def test_a_runs_folder_is_read_through_its_logs(tmp_path):
     (tmp_path / "notes.txt").write_text("Too many open files")
     (tmp_path / "logs" / "rank0").write_text("Connection closed by peer")
     (tmp_path / "logs" / "rank1").write_text("No space left on device")
-    (tmp_path / "logs" / "rank2.gz").write_text("not compressed")
+    (tmp_path / "logs" / "rank2.gz").write_bytes(b"\x1f\x8b and then damaged")
     done = run_harness(tmp_path / "out", "explain", f"log='{tmp_path}'")
     assert [cause["id"] for cause in done.result["causes"]] == ["disk_full", "peer_closed"]
     assert "rank1:1: No space" in done.text and "Skipped 1 of 3 files" in done.text
@@ -84,3 +84,18 @@ def test_a_log_with_every_fault_fits_one_screen():
     text = shown("".join(f"{found.match[0].text} {'x ' * 500}\n" for found in signatures()))
     assert "more in result.json" in text
     assert sum(len(line) // 100 + 1 for line in text.splitlines()) <= 24
+
+
+def test_an_unknown_error_gets_a_guess_and_its_parts(tmp_path):
+    log = """Traceback (most recent call last):
+  File "/job/train.py", line 9, in step
+  File "/venv/site-packages/timm/layers.py", line 4, in forward
+  File "/venv/site-packages/torch/nn/modules/module.py", line 2, in __getattr__
+RuntimeError: OUT_OF_RANGE: new words, token=hunter22
+"""
+    done = run_harness(tmp_path, "explain", input=log)
+    assert done.text.startswith("No known cause. A guess: timm does not take")
+    assert (done.result["causes"], done.result["guess"]["id"]) == ([], "in_library")
+    ending = done.result["ended_by"]
+    assert (ending["type"], ending["status"]) == ("RuntimeError", "OUT_OF_RANGE")
+    assert ending["frames"][0] == "/job/train.py:9, in step" and "hunter22" not in str(done.result)

@@ -6,9 +6,17 @@ import pytest
 
 from harness.explain import Diagnosis, diagnose_text
 from harness.explain.catalogue import signatures
+from tests.explain.test_provoked import PROVOKED
+from tests.explain.test_slowness import SLOW
 
 POOL = "concurrent.futures.process.BrokenProcessPool: A process in the process pool was terminated"
 MESH = "RuntimeError: mesh_service.cc:329 : Failed to connect to client mesh master: host:45123"
+REPLICATE = "RuntimeError: Cannot replicate if number of devices (1) is different from 4"
+
+
+def frames(file, function="f"):
+    return f'Traceback (most recent call last):\n  File "/{file}", line 1, in {function}\n'
+
 
 # The report, the words of its error, and the cause.
 REPORTS = [
@@ -108,7 +116,7 @@ KINDS = {
     "spmd_mesh": "Number of device IDs (4) must match the global number of devices (8)",
     "main_guard": "An attempt has been made to start a new process before the",
     "device_placement": "RuntimeError: Input tensor is not an XLA tensor: torch.FloatTensor",
-    "not_compilable": "XlaRuntimeError: UNIMPLEMENTED: While rewriting computation",
+    "not_compilable": "XlaRuntimeError: UNIMPLEMENTED: in words that are new",
     "non_finite": "INFO step 70 loss=nan",
     "tpu_permission": "PERMISSION_DENIED: open(/dev/accel0): Permission denied",
     "tpu_preempted": 'The TPU is in state "PREEMPTED"',
@@ -136,6 +144,65 @@ KINDS = {
     "slice_links": "Mesh build was incomplete, unassigned nodes",
     "model_access": "OSError: You are trying to access a gated repo.",
     "model_unsupported": "ValueError: Unsupported model type rwkv",
+    "shared_tensors": "RuntimeError: Some tensors share memory, this will lead to duplicate memory",
+    "checkpoint_not_shared": 'ValueError: NOT_FOUND: Error writing "w/0" at local file "/ckpt/1"',
+    "checkpoint_topology": "ValueError: sharding passed to deserialization should be specified",
+    "checkpoint_exists": "ValueError: Destination /ckpt/5 already exists.",
+    "checkpoint_shards": "AssertionError: Cannot restore from untracked step 3.",
+    "checkpoint_manager": "AssertionError: A process group is required.",
+    "bucket_access": "Forbidden: 403 the account does not have storage.objects.create access",
+    "bucket_scheme": "UnimplementedError: File system scheme '[local]' not implemented",
+    "mixed_precision": "INTERNAL: during context [a]: Seen floating point types of different "
+    "precisions in %add.1",
+    "kernel_layout": "Mosaic failed to compile TPU kernel: XLA layout does not match MLIR layout",
+    "kernel_blocks": "NotImplementedError: head_dim=192 should be a multiple of 128 if larger",
+    "kernel_not_partitioned": "Mosaic kernels cannot be automatically partitioned.",
+    "kernel_needs_tpu": "ValueError: Only interpret mode is supported on CPU backend.",
+    "kernel_arguments": "AssertionError: q should have 4 dimensions.",
+    "kernel_unsupported": "INTERNAL: Mosaic failed to compile TPU kernel: unsupported shape cast",
+    "wide_types": "UNIMPLEMENTED: While rewriting computation to not contain X64 element types",
+    "too_many_parameters": "Computation requires more parameters (700) than supported (limit 236).",
+    "collective_layouts": "HloModule has a mix of layout constrained and unconstrained AllReduce",
+    "dynamic_shapes": "Cannot call sizes_custom() on an XLA tensor with symbolic sizes",
+    "rejected_operation": "F0000 1 a.h:2] Non-OK-status: INVALID_ARGUMENT: in words that are new",
+    "sharded_twice": "RuntimeError: Existing annotation must be cleared first: type: OTHER",
+    "process_group_backend": "RuntimeError: No backend type associated with device type xla",
+    "two_devices": "ValueError: Received incompatible devices for jitted computation.",
+    "compiler_bug": "INTERNAL: during context [post-optimization]: in words that are new",
+    "autocast_device": "AssertionError: No inf checks were recorded for this optimizer.",
+    "xla_not_imported": "RuntimeError: PyTorch is not linked with support for xla devices",
+    "operator_missing": "Could not run 'mine::op' with arguments from the 'XLA' backend.",
+    "meta_tensors": "NotImplementedError: Cannot copy out of meta tensor; no data!",
+    "functionalization": "RuntimeError: Input tensor is not an XLA tensor: XLAFloatType",
+    "tensor_without_data": "INVALID_ARGUMENT: buffer has been deleted or donated.",
+    "scan_arguments": "AssertionError: `fn` must keep the `carry` shape unchanged.",
+    "needs_jax": "AssertionError: Jax is required for this feature",
+    "bf16_variable": "AssertionError: Pallas kernel does not support XLA_USE_BF16, please unset",
+    "profiler_state": "RuntimeError: No profile started",
+    "traced_value": "jax.errors.TracerBoolConversionError: Attempted boolean conversion",
+    "dynamo": "torch._dynamo.exc.TorchRuntimeError: in words that are new",
+    "sharded_wrapper": "AttributeError: 'XLAShardedTensor' object has no attribute 'global_tensor'",
+    "input_sharding": "AssertionError: Keys: {'mask'} are missing from input_sharding.",
+    "spmd_too_late": "RuntimeError: can't mix virtual device and real device.",
+    "no_mesh": "ValueError: No mesh is provided and no global mesh is set.",
+    "local_shards": "RuntimeError: Input shard shape must include padding: [3] vs [4]",
+    "other_hosts_data": "RuntimeError: Fetching value for `jax.Array` that spans non-addressable",
+    "fsdp_wrapping": "RuntimeError: Cannot wrap a module that is already wrapped with FSDP.",
+    "collective_arguments": "ValueError: Replica groups must have the same number of replicas",
+    "missing_file": "FileNotFoundError: [Errno 2] No such file or directory: 'train.csv'",
+    "call_signature": "TypeError: f() got an unexpected keyword argument 'a'",
+    "no_chips_to_spawn": f"{frames('torch_xla/_internal/pjrt.py')}ValueError: max_workers must be "
+    "greater than 0",
+    "replication_after_start": frames("torch_xla/a.py", "_setup_replication") + REPLICATE,
+    "replication_without_spawn": frames("accelerate/state.py") + REPLICATE,
+    "replication": REPLICATE,
+    "no_platform": "RuntimeError: Failed to infer device type",
+    "gpu_dropped": "RuntimeError: XLA:CUDA is not supported anymore.",
+    "barrier_timeout": "DEADLINE_EXCEEDED: Barrier timed out. Id: saved::0.",
+    "coordinator_unknown": "ValueError: coordinator_address should be defined.",
+    "extension_missing": "ModuleNotFoundError: No module named '_XLAC'",
+    "broken_import": "AttributeError: partially initialized module 'jax' has no attribute 'a'",
+    "tpu_capacity": 'There is no more capacity in the zone "somewhere"',
 }
 
 ECHOES = {
@@ -146,6 +213,7 @@ ECHOES = {
     "connection_refused": "ERROR batch: Server error: Connection refused (os error 111)",
     "worker_exited": "ERROR text_generation_launcher: Shard 0 failed to start",
     "client_at_exit": "RuntimeError: runtime.cc:17 : Check failed: !was_initialized",
+    "terminated": "*** SIGTERM received by PID 31",
     "aborted": "*** SIGABRT received by PID 31",
 }
 
@@ -213,6 +281,7 @@ def test_an_echo_ranks_below_a_later_cause(expected, text):
 
 def test_every_signature_has_an_example_and_an_id_of_its_own():
     covered = {row[2] for row in REPORTS + WARNINGS} | set(KINDS) | set(ECHOES)
+    covered |= {*PROVOKED, *SLOW}
     assert sorted(signature.id for signature in signatures()) == sorted(covered)
 
 

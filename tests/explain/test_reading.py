@@ -1,11 +1,16 @@
 """A log gives the same cause however it was saved, pasted or cut into blocks."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
+import os
+import random
 import subprocess
 import sys
 import tracemalloc
+import zipfile
 
 import pytest
 from hypothesis import given
@@ -54,6 +59,52 @@ def test_a_compressed_log_is_read_and_an_unreadable_one_skipped(tmp_path):
     assert [cause.file for cause in diagnose_files(paths)] == [str(paths[2])]
 
 
+def zipped(data):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("notes/train.py", "No space left on device")
+        archive.writestr("notes/job.log", data)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress, bz2.compress, zipped])
+def test_a_packed_log_is_known_by_its_content_also_in_a_pipe(pack, tmp_path):
+    (tmp_path / "download").write_bytes(pack(LOG.encode()))
+    assert [cause.line_number for cause in diagnose_files([tmp_path / "download"])] == [3]
+    out, into = os.pipe()
+    os.write(into, pack(LOG.encode()))
+    os.close(into)
+    assert [stream.read() for _, stream in reader.open_logs(out)] == [LOG]
+    os.close(out)
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
+def test_the_start_of_a_cut_archive_counts(pack, tmp_path):
+    packed = pack((LOG + random.Random(0).randbytes(50_000).hex()).encode())
+    (tmp_path / "cut").write_bytes(packed[: len(packed) // 2])
+    assert [cause.id for cause in diagnose_files([tmp_path / "cut"])] == ["open_files"]
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "[2025-01-01, 10:00:00 UTC] {{subprocess.py:93}} INFO - {}",
+        '{{"severity": "INFO", "textPayload": "{}"}}',
+        "severity: INFO textPayload: {}",
+        "INFO 2025-01-01T10:00:00Z [resource.labels.podName: a] {}",
+    ],
+)
+def test_a_wrappers_level_hides_no_error_and_a_programs_own_still_does(wrapper):
+    assert diagnose_text(wrapper.format("Too many open files"))[0].id == "open_files"
+    assert diagnose_text(wrapper.format("WARNING: Too many open files")) == []
+
+
+def test_frames_are_found_across_blocks():
+    frame = '  File "/site-packages/torch/utils/checkpoint.py", line 1, in f\n'
+    before = "x" * (reader.BLOCK - len(frame) - 5) + "\n"
+    log = f"{before}{frame}AttributeError: module 'torch' has no attribute 'xla'\n"
+    assert diagnose_text(log)[0].id == "activation_checkpointing"
+
+
 def test_the_masters_end_may_be_in_another_log(tmp_path):
     (tmp_path / "1").write_text("Failed to connect to client mesh master\nFinished\n")
     (tmp_path / "0").write_text("\n\nFinished training\n")
@@ -94,13 +145,14 @@ def test_memory_does_not_grow_with_the_log(filler, tmp_path):
 
 
 PIECES = ["\n", "\r", "\\n", "\\u001b", "\x1b[", "\x1b]0;", "\0", "Error:", "WARNING ", ERROR]
+PIECES += ['File "a.py", line 1\n', "KeyError: ", "F0000 1 a.cc:1] ", "step 1"]
 
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=8)).map("".join))
 def test_any_text_gives_printable_lines_that_are_in_it(text):
     diagnosis = Diagnosis()
     diagnosis.read(io.StringIO(text, newline=""))
-    for found in filter(None, [*diagnosis.causes, diagnosis.last_error]):
+    for found in filter(None, [*diagnosis.causes, diagnosis.last_error, diagnosis.guess]):
         assert found.line.isprintable()
         assert 1 <= found.line_number <= text.count("\n") + 1
 

@@ -62,6 +62,7 @@
     - No TPU Platform available
     - No TPU devices found
     - No TPU devices were found
+    - This requires XLA supported device
     - TPUAccelerator can not run on your system
     - XLAAccelerator can not run on your system
     - No jellyfish device found
@@ -83,8 +84,13 @@
   cause: The TPU was preempted.
   fix: Create it again, and resume from the last checkpoint.
 
+- id: tpu_capacity
+  match: [no more capacity in the zone, Insufficient capacity. Try again, Quota limit ... has been exceeded, Quota ... TPU ... exceeded]
+  cause: The zone has no free TPU of this type, or the project no quota for it.
+  fix: Try another zone or a queued resource, and check the quota for this type, which differs for spot TPUs.
+
 - id: ranks_diverged
-  match: [unexpected peer shows up in the launch group, different launch id]
+  match: [unexpected peer shows up in the launch group, different launch id, sync_global_devices name mismatch]
   cause: The hosts of the slice ran different programs, or the same ones in another order.
   fix: >-
     Give every host the same code, versions and shapes, and run no device computation on one rank alone,
@@ -104,6 +110,10 @@
     - Requested backend tpu_driver, but it failed to initialize
     - Unable to initialize backend 'tpu_driver'
     - Failed to open the gRPC driver
+    - Backend 'tpu_driver' failed to initialize
+    - setup_tpu() was required for older JAX versions
+    - JAX no longer supports TPUs on Colab
+    - Failed to connect to remote server at address
     - method "RunStep" not implemented
     - unknown service tensorflow.WorkerService
   cause: The remote TPU Node did not answer, or runs another runtime version than this client needs.

@@ -70,6 +70,11 @@
     - RayActorError
     - ActorDiedError
     - died unexpectedly
+    - WorkerProc initialization failed
+    - ProcessRaisedException
+    - Process <n> terminated with the following error
+    - An issue was found when launching the training
+    - returned non-zero exit status
     - server crashed for some reason
     - EngineCore failed to start
   cause: The launcher saw one of its workers end.
@@ -80,9 +85,16 @@
   match:
     - "Check failed: !was_initialized"
     - ComputationClient already initialized
+    - ComputationClient can only be initialized once
     - InitializeComputationClient() can only be called once
   cause: torch_xla tried to start its runtime again at exit, because the first start had failed.
   fix: Look above this line for the first error.
+
+- id: terminated
+  tier: echo
+  match: [SIGTERM received, "got signal: 15", with signal SIGTERM, Cancelled by TearDown]
+  cause: The process was told to end, by its launcher after another rank failed, or by a scheduler.
+  fix: Look for the first rank's error. If there is none, check for a preemption or a time limit.
 
 - id: aborted
   tier: echo

@@ -60,11 +60,17 @@
     - HTTPConnectionPool(host='metadata.google.internal'
     - Failed to get TPU metadata
     - Getting metadata ... failed
+    - Failed to parse TPU version from metadata
     - Error ... metadata.google.internal/computeMetadata
   cause: The cloud metadata server, which gives the TPU's topology, did not answer or lacks the key.
   fix: >-
     Retry, and in Docker use --net=host. Or set TPU_SKIP_MDS_QUERY=1 with TPU_ACCELERATOR_TYPE,
     TPU_WORKER_ID, TPU_WORKER_HOSTNAMES, TPU_HOST_BOUNDS and TPU_CHIPS_PER_HOST_BOUNDS.
+
+- id: coordinator_unknown
+  match: [coordinator_address should be defined, Could not find IP of host running process 0, Distributed system is not available]
+  cause: The job does not know its other hosts, or was not started as a distributed one.
+  fix: Call jax.distributed.initialize() first. Off a TPU VM or GKE, give it the address, count and index.
 
 - id: port_in_use
   match: [Address already in use, EADDRINUSE, port is already allocated, port ... is already in use]
@@ -128,6 +134,14 @@
   fix: >-
     Start the same command on every host at once (`harness pod`, or gcloud's --worker=all). If you did,
     read the other hosts' logs.
+
+- id: barrier_timeout
+  tier: symptom
+  match: [Barrier timed out, Timed out waiting for barrier, sync_global_devices ... timed out]
+  # The runtime's own barriers are those of connecting.
+  unless: [PjRT_Client_Connect, Wait_for_all_tasks_to_register, WaitForAllTasks, ClusterRegisterBarrier]
+  cause: The hosts had connected, and then one was slow or died before it reached this barrier.
+  fix: Read the log of the host that came late. If it was only slow, raise the barrier's time-out.
 
 - id: coordinator_unreachable
   tier: symptom

@@ -4,10 +4,12 @@
   match:
     - _XLAC ... undefined symbol
     - torch_xla ... undefined symbol
+    - Unable to patch ... signature mismatch
   cause: torch and torch_xla come from different releases or builds.
   fix: >-
-    Install the same major.minor of both, such as `pip install torch==2.9.0 torch-xla==2.9.0`.
-    Nightlies must be of the same day. `harness doctor` names the two versions.
+    `harness doctor` names the two versions. If their major.minor differ, install one release of both. If
+    they are equal, one is another build (a nightly of another day, conda's, another C++ ABI): reinstall
+    both from one index with `pip install --force-reinstall torch==VERSION torch-xla==VERSION`.
 
 - id: undefined_symbol
   match:
@@ -18,8 +20,8 @@
     A compiled package (torch_xla, or the one on this line) was built for another release of torch,
     or of a library that it links.
   fix: >-
-    Install the build that matches your torch. torch and torch_xla need the same major.minor, as in
-    `pip install torch==2.9.0 torch-xla==2.9.0 torchvision==0.24.0`.
+    Reinstall that package in the build for your torch, from the index that torch came from. For
+    instance, torch 2.9 goes with torch_xla 2.9 and torchvision 0.24.
 
 - id: libpython
   match:
@@ -129,11 +131,21 @@
     - No module named 'torch_xla.distributed
     - No module named 'torch_xla.experimental
     - No module named 'torch_xla.runtime
+    - No module named 'torch_xla.utils
+    - No module named 'torch_xla.amp
+    - No module named 'torch_xla.debug
     - No module named torch_xla_py
+    - module '_XLAC' has no attribute
+    - not implemented for XRT
   cause: The code uses a part of torch_xla that the installed release does not have.
   fix: >-
     Upgrade the library in the traceback, or install the torch_xla that it was written for. From 2.7,
     xm.xrt_world_size and xm.get_ordinal are xr.world_size and xr.global_ordinal.
+
+- id: extension_missing
+  match: [No module named '_XLAC']
+  cause: torch_xla's compiled part is missing. It was built for another Python, or its source tree shadows it.
+  fix: Leave the source folder, and reinstall torch_xla with this interpreter's own pip.
 
 - id: missing_module
   match: [No module named]
@@ -145,10 +157,17 @@
     - "ImportError: cannot import name"
     - "AttributeError: module ... has no attribute"
     - "AttributeError: jax ... was removed"
+  unless: [partially initialized module]
   cause: One package uses a name that the installed release of another does not have.
   fix: >-
     Install releases of the same period for the two packages in the traceback. `harness doctor` lists
     the requirements that are not met.
+
+- id: broken_import
+  tier: symptom
+  match: [partially initialized module]
+  cause: A module was used before its import had ended, after a failed import, a cycle, or a file of the same name.
+  fix: Restart the interpreter and read the first import's error. Rename any file of yours that is named like it.
 
 - id: extension_build
   match: [Error building extension, "ninja: build stopped", Ninja is required to load, CUDAMismatchException]

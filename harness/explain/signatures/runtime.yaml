@@ -47,13 +47,58 @@
     library.
 
 - id: runtime_initialized
-  match:
-    - Runtime is already initialized
-    - Cannot replicate if number of devices ... is different from
-  cause: The XLA runtime was started in the parent, before xmp.spawn.
-  fix: >-
+  match: [Runtime is already initialized, results for replica <n>]
+  cause: &started_early The XLA runtime was started in the parent, before xmp.spawn.
+  fix: &start_later >-
     Move every call that touches or lists devices into the spawned function. In a notebook, restart the
     kernel first.
+
+- id: replication_after_start
+  match: &cannot_replicate [Cannot replicate if number of devices ... is different from]
+  frames: [in _setup_replication]
+  cause: *started_early
+  fix: *start_later
+
+- id: replication_without_spawn
+  match: *cannot_replicate
+  frames: [accelerate/state.py]
+  cause: accelerate set up replication over all devices in one process, which was not started by xmp.spawn.
+  fix: >-
+    Start through its launcher (`accelerate launch --tpu`, or notebook_launcher) and make the Accelerator
+    inside the launched function, or install another release of accelerate.
+
+- id: replication
+  match: *cannot_replicate
+  cause: >-
+    Replication was set up in a process that does not have its share of the devices: there was no
+    xmp.spawn, or a device was used before it.
+  fix: Start the ranks with torch_xla.launch or xmp.spawn, and touch devices only inside them.
+
+- id: no_chips_to_spawn
+  match: [max_workers must be greater than 0]
+  frames: [torch_xla]
+  cause: torch_xla found no TPU chip to start a process for. It is older than these chips, or there are none.
+  fix: Run `harness doctor`, which names the chips and the first release that knows them.
+
+- id: device_index
+  match: [Device index <n> out of range in, Invalid device format, Invalid device specification, Invalid device string ... xla]
+  cause: The code names an XLA device that this process does not have.
+  fix: Use torch_xla.device() without an index, since each rank sees only its own devices.
+
+- id: two_devices
+  match: [is different from the device where the buffer resides, Model uses more than one device, Not all args are on the same device, Received incompatible devices for]
+  cause: One computation uses tensors of different devices.
+  fix: Make the model and the batches inside each rank, on that rank's own device or mesh.
+
+- id: no_platform
+  match: [Failed to infer device type]
+  cause: vLLM found no platform. On a TPU, that is because libtpu or its TPU backend failed to import.
+  fix: Run `harness doctor`, or start with VLLM_LOGGING_LEVEL=DEBUG, which shows the import's own error.
+
+- id: gpu_dropped
+  match: [XLA:CUDA is not supported anymore, TPU_LEGACY client is no longer available]
+  cause: This torch_xla no longer has the device that was asked for.
+  fix: export PJRT_DEVICE=TPU (or CPU). On a GPU, use torch itself.
 
 - id: spmd_mesh
   match:
@@ -61,6 +106,12 @@
     - Number of devices ... must equal the product of mesh_shape
     - Number of devices ... must be >= the product of mesh_shape
     - does not match the product of the parallelism
+    - Number of slices ... must equal the product of
+    - Device IDs must be
+    - does not match the number of devices in logical mesh
+    - Failed to find assignment for logical_axis_index
+    - Provide dcn_mesh_shape
+    - Invalid dcn_mesh_shape
     - Insufficient devices for ... mesh
     - Please enable SPMD via
     - replica groups should contain <n> replicas
@@ -92,6 +143,15 @@
   match:
     - Input tensor is not an XLA tensor
     - Expected XLA tensor. Got
+    - found two different devices
+    - Expected tensor data to be on CPU
+    - is not on the expected device
+    - Expected ... to be an XLA tensor
+    - Expected all tensors in the given list to be XLA tensors
+    - The input is not an XLA tensor
+    - All tensors should be on xla
+    - indices should be either on cpu or on the same device
+    - Input type ... and weight type ... should be the same
     - Expected all tensors to be on the same device
   cause: A tensor or a model is on another device than the one that the job runs on.
   fix: Move the model and every input with .to(device).
@@ -99,10 +159,11 @@
 - id: needs_gpu
   match:
     - Torch not compiled with CUDA enabled
+    - Attempting to deserialize object on a CUDA device
+    - No GPU found. A GPU is needed
     - Found no NVIDIA driver on your system
     - No CUDA GPUs are available
     - "No such file or directory: 'nvidia-smi'"
-    - Failed to infer device type
     - no available devices found, must be one of
   cause: The code asks for a GPU, and this host or this build of the package has none.
   fix: On a TPU, use the library's TPU build and option, and remove .cuda(). In Docker, pass --gpus.
@@ -115,10 +176,7 @@
     - RuntimeError ... UNIMPLEMENTED
     - "Unimplemented: From /job"
     - node XRTCompile
-    - Computation requires more parameters
     - Expected comparison type
-    - Mosaic failed to compile
-    - Failed to compile a Mosaic module
     - Compilation failure
     - compile permanent error
     - Error while lowering
@@ -129,10 +187,13 @@
 - id: non_finite
   tier: symptom
   any_level: true
+  lasting: true
   match:
     - "loss: nan"
     - loss is nan
     - probability tensor contains either inf, nan
+    - is non-finite, so it cannot be clipped
+    - Input contains NaN
     - invalid value (nan) encountered in
   unless: [if, when, whether]
   cause: The model's numbers became NaN or infinite.

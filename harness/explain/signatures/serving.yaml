@@ -70,6 +70,10 @@
     - size mismatch for ... copying a param
     - Missing key(s) in state_dict
     - Unexpected key(s) in state_dict
+    - loaded state dict contains a parameter group that doesn't match
+    - is not compatible with the stored shape
+    - tree structures do not match
+    - Dict key mismatch
     - "RuntimeError: weight ... does not exist"
   cause: The checkpoint does not fit the model that the config describes.
   fix: Use the config, format and shard count that the checkpoint was saved with.

@@ -1,0 +1,186 @@
+# Graphs and kernels that the compiler rejects.
+
+- id: mixed_precision
+  match:
+    - Seen floating point types of different precisions
+    - mixed precision is disallowed
+    - with different element types
+    - requires compatible types for all operands and results
+    - Cannot concatenate arrays with different element types
+    - expected scalar type ... but found
+    - must have the same dtype, but got
+    - expected dtype ... but got dtype
+    - Input type ... and bias type ... should be the same
+    - Expected query, key, and value to have the same dtype
+    - requires arguments to have the same dtypes
+    - mixed dtype (CPU)
+    - expected m1 and m2 to have the same dtype
+  unless: [XLAFloatType]
+  cause: One operation got operands of two types, such as bf16 and fp32 under autocast.
+  fix: >-
+    Cast them to one dtype, or run that layer outside autocast. With XLA_HLO_DEBUG=1, the compiler's
+    message names the line.
+
+- id: kernel_layout
+  match:
+    - Failed to verify layout for Mosaic kernel
+    - XLA layout does not match MLIR layout
+    - does not match Mosaic layout
+  cause: A Pallas kernel's operand has another layout than the one that XLA gave it.
+  fix: >-
+    Change that operand's block shape (multiples of 8 by 128, and two dimensions or more), and use the
+    jax and libtpu that torch_xla pins.
+
+- id: kernel_blocks
+  match:
+    - last two dimensions of your block shape
+    - Pallas TPU lowering currently requires
+    - Pallas TPU lowering currently supports only blocks
+    - must be aligned to tiling
+    - cannot statically prove that index in dimension
+    - Block shape for ... must have the same number of dimensions
+    - should be a multiple of 128
+    - block_ ... should be smaller or equal to
+    - should be divisible by block_
+    - must be a multiple of block size
+    - can not be XLA fully tiled
+    - must be divisible by x-dimension tile size
+  cause: A Pallas kernel's blocks or slices do not fit the array, or the TPU's tiles of 8 by 128.
+  fix: Pad the input, or choose blocks that divide it and whose last two sizes are multiples of 8 and 128.
+
+- id: kernel_not_partitioned
+  match: [Mosaic kernels cannot be automatically partitioned]
+  cause: A Pallas kernel got sharded operands, and the compiler cannot split a kernel by itself.
+  fix: Wrap the call in shard_map or, in torch_xla, pass the kernel its partition_spec and mesh.
+
+- id: kernel_needs_tpu
+  match: [Only interpret mode is supported on CPU backend, TPU version must be 4 or higher, tpu_custom_call ... not registered, custom call target ... tpu_custom_call]
+  cause: A Pallas kernel was started on the CPU, or on a TPU that is too old for it.
+  fix: Check the device with `harness doctor`. Use a v4 or later, interpret=True, or plain attention.
+
+- id: kernel_arguments
+  match:
+    - q should have 4 dimensions
+    - megacore_mode must be one of
+    - lhs must be a 2d, torch.Tensor
+    - rhs must be a A 3d torch.Tensor
+    - Both q_segment_ids and kv_segment_ids
+    - must be less or equal to max_num
+    - must be less or equal to kv_len
+    - must be greater or equal to min_pages_per_seq
+    - k_pages and v_pages must have the same shape
+    - head_dim ... must be the same as that of K/V
+    - and q must have the same batch size
+    - The dtype of ... must be int32
+    - should be smaller or equal to pages_per_sequence
+    - must be divisible by pages per sequence
+    - pages_per_sequence must be divisible by
+    - Number of Q heads must be divisible by number of KV heads
+    - must be the same as num_tokens
+    - where max_num_seqs is page_indices
+    - The output_shape_dtype_fn should return a list
+    - Sharding along sequence dimension not allowed
+    - Batch dimension should be shardable
+    - Weight dtype is expected to be torch.int8
+    - Weight shape is expected to be
+    - Weight tensor is expected to be
+    - weight scaler ... expect to be
+    - zero point shape is expect to be
+    - Blockwise quantization does not support
+  cause: An attention or matmul kernel got a shape, type or option that it does not take.
+  fix: Pad, reshape or cast the argument on this line, or use the plain operation for this input.
+
+- id: kernel_unsupported
+  match:
+    - Mosaic failed to compile
+    - Failed to compile a Mosaic module
+    - Unimplemented primitive in Pallas
+    - Internal TPU kernel compiler error
+    - unsupported layout change
+    - MosaicError
+    - LoweringException
+  unless: [Failed to deserialize, memory space]
+  cause: The TPU's kernel compiler does not support an operation of a Pallas kernel with these shapes or types.
+  fix: >-
+    Rewrite the operation that it names with 32-bit types and sizes in multiples of 8 by 128, or move it
+    out of the kernel. Use a jax and a libtpu that belong together.
+
+- id: wide_types
+  match:
+    - While rewriting computation to not contain X64
+    - X64 rewriting is not implemented
+    - Element type C128 is not supported
+    - Only F32 and C64 types are supported
+    - Unsupported data type for TPU
+    - complex128 ... not supported on TPU
+    - is only implemented for F32
+  cause: The TPU has no implementation of this operation for 64-bit or complex numbers.
+  fix: Cast its operands to float32, complex64 or int32, or compute it on the CPU.
+
+- id: too_many_parameters
+  match: [Computation requires more parameters]
+  cause: The graph has more inputs than the TPU takes, usually because many steps were traced without a sync.
+  fix: Call torch_xla.sync() in every step, or use MpDeviceLoader, which does.
+
+- id: collective_layouts
+  match: [mix of layout constrained and unconstrained, pin_layout=True is not yet supported]
+  cause: Collectives in one program disagree on pin_layout, or one of them cannot pin its layout.
+  fix: Pass pin_layout=False to every collective, also through xm.optimizer_step.
+
+- id: dynamic_shapes
+  match:
+    - cannot have dynamic dimensions at the same time
+    - has dynamic input tensor but static input shape
+    - Only one dynamic dimension is supported
+    - Unable to map dynamic dimension
+    - on an XLA tensor with symbolic sizes
+    - XLASymNodeImpl ... has not been implemented
+    - Fail to proof the equality of two dimensions
+    - SymIntArrayRef expected to contain only concrete integers
+    - unbounded dynamism workload
+    - does not support unbounded dynamic
+    - must be a compile-time constant
+    - Only 1 dimension can be symbolic
+    - symbolic dim is not supported
+  cause: An operation got a size that is known only at run time, and XLA needs it when it compiles.
+  fix: >-
+    Keep shapes fixed: pad and mask with torch.where, in place of nonzero or boolean indexing. Unset
+    XLA_EXPERIMENTAL, and give torch.compile dynamic=False.
+
+- id: graph_cut
+  match: [Unexpected execution happens inside the compiled function, Unexpected Execution Analysis]
+  cause: A function under torch_xla.compile(full_graph=True) read a value or synced, which cuts its graph.
+  fix: Move .item(), prints and data-dependent branches out of it. `harness rehearse` names the line.
+
+- id: too_many_graphs
+  match: [Maximum number of different graphs allowed per function exceeded, Maximum number of allowed traces, Recompilation after warm up is detected]
+  cause: The step's graph kept changing, and the job has a limit on compiles.
+  fix: Pad inputs to fixed shapes. `harness rehearse` names the line that differs between steps.
+
+- id: compiler_bug
+  tier: symptom
+  match:
+    - INTERNAL ... during context
+    - Expected instruction to have shape equal to
+    - RET_CHECK failure ... xla
+    - Check failed ... IsTuple
+    - LLVM ERROR
+    - Invalid partition, found dependency cycles
+  cause: The compiler failed one of its own checks on this graph, which is a bug in XLA or in the lowering.
+  fix: >-
+    Find the operation with XLA_HLO_DEBUG=1 and write it another way, or cut the graph near it with
+    torch_xla.sync(). Try a newer release, and report it upstream.
+
+- id: rejected_operation
+  tier: symptom
+  match:
+    - Non-OK-status ... INVALID_ARGUMENT
+    - "Bad StatusOr access: INVALID_ARGUMENT"
+    - "RuntimeError: INVALID_ARGUMENT"
+    - "XlaRuntimeError: INVALID_ARGUMENT"
+    - "JaxRuntimeError: INVALID_ARGUMENT"
+  unless: [initialization failed, Unable to initialize backend]
+  cause: XLA rejected the shapes, types or arguments of an operation. The rest of this line says which.
+  fix: >-
+    Run the same step on CPU tensors for torch's own message. If it passes there, the lowering is at
+    fault, so write that operation another way. XLA_HLO_DEBUG=1 names its line.

@@ -1,0 +1,202 @@
+# Features of torch that work otherwise on XLA, or not at all.
+
+- id: activation_checkpointing
+  match: &no_device_module [module 'torch' has no attribute 'xla', torch has no module of xla]
+  frames: [torch/utils/checkpoint.py]
+  cause: torch's own gradient checkpointing does not work on XLA, whatever the versions.
+  fix: >-
+    Use torch_xla.utils.checkpoint.checkpoint in its place, or turn gradient_checkpointing off.
+
+- id: no_device_module
+  match: *no_device_module
+  cause: >-
+    The code looks for torch.xla as it would for torch.cuda, and there is no such module. torch's
+    gradient checkpointing and fork_rng do this.
+  fix: Use torch_xla.utils.checkpoint.checkpoint or xm.fork_rng, or turn gradient_checkpointing off.
+
+- id: checkpointing_options
+  match:
+    - XLA currently does not support use_reentrant
+    - Checkpointing is not compatible with .grad()
+    - none of output has requires_grad=True
+  cause: torch_xla's gradient checkpointing is only the reentrant kind, which needs backward() and an input with gradients.
+  fix: Pass use_reentrant=True, and an input that requires gradients (enable_input_require_grads in transformers).
+
+- id: inference_mode
+  match:
+    - Cannot set version_counter for inference tensor
+    - Inference tensors do not track version counter
+    - Inplace update to inference tensor outside InferenceMode
+    - Inference tensors cannot be saved for backward
+  cause: torch.inference_mode() does not work with XLA's views, and its tensors cannot be changed or trained on later.
+  fix: Use torch.no_grad() instead. In Lightning, pass Trainer(inference_mode=False).
+
+- id: fused_optimizer
+  match:
+    - fused=True requires all the params to be
+    - aten::_fused_adam ... XLA
+    - aten::_fused_adamw ... XLA
+    - foreach=True is not supported with XLA
+    - foreach=True was passed, but can't use the foreach API
+    - If capturable=True, params and state_steps must be
+  cause: The fused and foreach kernels of torch's optimisers and clipping do not exist for XLA.
+  fix: Leave out fused=True, foreach=True and capturable=True. In transformers, set optim="adamw_torch".
+
+- id: sparse_tensors
+  match: [SparseXLA, does not support sparse gradients, Sparse ... not supported ... XLA]
+  unless: [only available for these backends ... SparseXLA]
+  cause: XLA has no sparse tensors, and so no sparse gradients.
+  fix: Use dense tensors (to_dense(), or sparse=False on embeddings), or keep that part on the CPU.
+
+- id: xla_not_imported
+  match:
+    - PyTorch is not linked with support for xla devices
+    - Could not run 'aten::empty ... from the 'XLA' backend
+    - Could not run 'aten::empty_strided ... from the 'XLA' backend
+  cause: The code uses the xla device, and torch_xla has not been loaded in this process.
+  fix: "`import torch_xla` before the first use of the device. If that fails, run `harness doctor`."
+
+- id: operator_missing
+  match:
+    - Could not run ... with arguments from the 'XLA' backend
+    - Could not run ... with arguments from the 'AutogradXLA' backend
+    - Could not run ... with arguments from the 'QuantizedXLA' backend
+    - Lowering not implemented for node
+    - missing kernel for xla
+    - not implemented for ... XLA
+  cause: This operator has no implementation for XLA, and no fallback to the CPU.
+  fix: Run it on CPU tensors (.cpu() before, .to(device) after), or write it with standard operations.
+
+- id: generator
+  match:
+    - XLA device type not an accelerator
+    - Device type XLA is not supported for torch.Generator
+    - Expected a 'xla' device type for generator
+    - Cannot generate a ... tensor from a generator of type
+    - Cannot get XLA generator
+  cause: torch.Generator does not work on an XLA device.
+  fix: Draw on the CPU with a CPU generator and move the result, or seed with torch_xla.manual_seed.
+
+- id: autocast_device
+  match:
+    - unsupported autocast device_type
+    - unsupported scalarType
+    - torch_xla.autocast is available for XLA:TPU
+    - No inf checks were recorded for this optimizer
+    - Attempting to unscale FP16 gradients
+    - The found_inf tensor has to be scalar type
+  unless: [Got unsupported ScalarType]
+  cause: Autocast or the gradient scaler is set up for a GPU, or for another device than the job's.
+  fix: On a TPU use torch.autocast("xla", dtype=torch.bfloat16), with no GradScaler and no fp16.
+
+- id: compile_backend
+  match:
+    - device xla nyi
+    - backend='inductor' raised ... xla
+    - Unsupported device type xla
+    - InductorError ... xla
+    - Invalid backend ... torchxla
+    - Invalid backend ... openxla
+  cause: torch.compile was given a backend that cannot compile for XLA, or that this release lacks.
+  fix: Pass backend="openxla", or use torch_xla.compile.
+
+- id: to_numpy
+  match:
+    - can't convert xla ... to numpy
+    - Got unsupported ScalarType BFloat16
+    - Can't call numpy() on Tensor that requires grad
+  cause: NumPy takes neither a tensor on the device, nor bf16, nor one with gradients.
+  fix: Convert with tensor.detach().cpu().float().numpy().
+
+- id: tensor_data_swapped
+  match: [variable and tensor have incompatible tensor type]
+  cause: The code assigns .data between an XLA tensor and a tensor of another device, which torch refuses.
+  fix: Move the module with .to(device) first, or copy values with parameter.copy_() under no_grad.
+
+- id: meta_tensors
+  match: [Cannot copy out of meta tensor, cannot be called on meta tensors]
+  cause: Some weights are still on the meta device, so they have no values to move.
+  fix: Load every weight first (no device_map, and assign=True), or use to_empty() and then load.
+
+- id: functionalization
+  match:
+    - INTERNAL ASSERT FAILED ... FunctionalTensorWrapper
+    - isFunctionalTensor ... INTERNAL ASSERT FAILED
+    - mutating a non-functional tensor with a functional tensor
+    - Expected non-functional tensor
+    - "Input tensor is not an XLA tensor: XLAFloatType"
+    - "Input tensor is not an XLA tensor: XLABFloat16Type"
+    - "Input tensor is not an XLA tensor: XLALongType"
+  cause: >-
+    An operation mixed a real XLA tensor with a CPU tensor or a stand-in that torch.compile traces with,
+    often in place or as out=.
+  fix: Put every operand on the device and write it out of place. Keep torch_xla's own calls outside torch.compile.
+
+- id: tensor_without_data
+  tier: symptom
+  match:
+    - while an async operation is in flight
+    - "Check failed: data()->tensor_data"
+    - "Check failed: tensor_data"
+    - "Check failed: handle->HasValue()"
+    - buffer has been deleted or donated
+    - Buffer with shape ... is deleted
+    - Donation requested for invalid buffer
+    - Array has been deleted
+    - received placeholder data as argument
+    - Attempt to donate the same buffer twice
+  cause: >-
+    A tensor has lost its data on the device. An earlier execution failed, its buffer was donated to a
+    step, or two threads share it.
+  fix: >-
+    Look for an earlier error, and restart a notebook after one. Clone what must outlive a step, and give
+    each rank its own model and batches.
+
+- id: scan_arguments
+  match:
+    - must keep the carry shape unchanged
+    - is an empty PyTree
+    - must have the same leading dimension size
+    - Shape mismatch for ... in layer <n>
+    - uses random seed, but random seed is not a parameter
+    - of iterable_tensors
+    - iterable_tensors cannot be empty
+    - body function carry input and carry output must have
+  cause: A scanned loop needs the same shapes and types in every round, and these differ.
+  fix: Give every layer or slice one structure, and return the carry with the shape and dtype that it came in.
+
+- id: needs_jax
+  match: [Jax is required for this feature, Jax dependency is required, You are trying to use a feature that requires jax]
+  cause: Pallas kernels, call_jax and assume_pure need jax, which is not installed.
+  fix: "`pip install 'torch_xla[pallas]==VERSION'`, with the installed torch_xla's version."
+
+- id: bf16_variable
+  match: [does not support XLA_USE_BF16]
+  cause: XLA_USE_BF16 is set, and Pallas kernels do not work with it.
+  fix: Unset it, and use model.to(torch.bfloat16) or autocast.
+
+- id: configured_too_late
+  match:
+    - after XLA runtime is initialized
+    - Computation cache has already been initialized
+    - must be called before any JAX computations
+    - must be called before any JAX calls
+    - distributed.initialize should only be called once
+  cause: A setting was made after the runtime had started, or twice.
+  fix: Make that call once, before anything touches or lists a device. In a notebook, restart the kernel.
+
+- id: profiler_state
+  match: [Profile has already been started, No profile started, Only one profiler server can be active]
+  cause: The profiler was started twice, or stopped without a start.
+  fix: Pair each start with one stop, on one rank of each process.
+
+- id: traced_value
+  match: [ConcretizationTypeError, TracerBoolConversionError, TracerArrayConversionError, TracerIntegerConversionError, UnexpectedTracerError, NonConcreteBooleanIndexError]
+  cause: Code under jax.jit needs the value of a traced array, or keeps one beyond the trace.
+  fix: Use jnp.where or lax.cond, mark the argument static, or move that code out of jit.
+
+- id: dynamo
+  tier: symptom
+  match: [BackendCompilerFailed, TorchRuntimeError, InternalTorchDynamoError, torch._dynamo.exc.Unsupported, InductorError]
+  cause: torch.compile could not trace or compile this function. The rest of the message names the operation.
+  fix: Check that it runs without torch.compile. On XLA use backend="openxla" with fixed shapes, or torch_xla.compile.

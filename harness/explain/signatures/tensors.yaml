@@ -1,0 +1,89 @@
+# Mistakes that would fail on any device, in the words of torch and of XLA.
+
+- id: shapes
+  match:
+    - shapes cannot be multiplied
+    - cannot matrix-multiply tensors
+    - Cannot infer shape for dot operation
+    - Contracting dimension sizes
+    - The size of tensor a ... must match the size of tensor b
+    - with incompatible shapes
+    - Shapes are not compatible for broadcasting
+    - Incompatible shapes for broadcasting
+    - "Check failed: dim1 == dim2"
+    - both dimension are static with real size
+    - is invalid for input of size
+    - "Check failed: total_element_count"
+    - Reshape operation has mismatched element counts
+    - Sizes of tensors must match except in dimension
+    - cannot concatenate tensors of shape
+    - Cannot concatenate arrays that differ in dimensions
+    - expected input ... to have ... channels, but got
+    - Expected LHS feature dimension
+    - Expected input batch_size ... to match target batch_size
+    - Target size ... must be the same as input size
+    - that is different to the input size
+    - The expanded size of the tensor ... must match
+    - The shape of the mask ... does not match
+    - Dimension out of range (expected to be in range
+    - Value out of range (expected to be in range
+    - Unsupported matmul operation
+    - dimensional tensor, but got ... dimensional tensor for argument
+    - expected the input tensor ... to be a matrix
+    - expected rank of input ... and index
+    - "dot: Expected 1-D argument"
+    - "expand(): expected"
+    - dot_general requires contracting dimensions to have the same shape
+    - cannot reshape array of
+  cause: An operation got tensors whose shapes do not fit each other. The message has both.
+  fix: >-
+    Check the sizes at the deepest line of your own code, the last batch's too. The same step on CPU
+    tensors gives torch's clearer message.
+
+- id: index_type
+  match:
+    - used as indices must be long
+    - index is expected to be of scalar type Long
+    - for argument #1 'indices' to have one of the following scalar types
+    - Expected pred or integral type in argument to
+    - Expected element type in shape to be
+    - operator, with a bool tensor is not supported
+    - operator, on a bool tensor is not supported
+    - with two bool tensors is not supported
+    - Input must be a floating type
+  cause: An operation got a dtype that it does not take, such as floats for indices or booleans for arithmetic.
+  fix: Cast the operand first, with .long(), .bool() or .float().
+
+- id: ragged_batch
+  match: [stack expects each tensor to be equal size, each element in list of batch should be of equal size, you should probably activate truncation and/or padding]
+  cause: The samples of a batch have different lengths.
+  fix: Pad or cut them to one fixed length, which also saves XLA a compile for each new one.
+
+- id: autograd
+  match:
+    - Trying to backward through the graph a second time
+    - does not require grad and does not have a grad_fn
+    - has been modified by an inplace operation
+    - a leaf Variable that requires grad is being used in an in-place operation
+  cause: The backward pass found its graph used up, cut off, or changed in place.
+  fix: >-
+    Detach state that is carried between steps, compute the loss with gradients on, and avoid in-place
+    changes. Make the optimiser after model.to(device).
+
+- id: data_ran_out
+  match: [StopIteration]
+  frames: [parallel_loader.py, dataloader.py]
+  cause: The loader had no more batches. A ParallelLoader serves one epoch only.
+  fix: Make a new iterator for each epoch, and check that each rank has at least one whole batch.
+
+- id: missing_file
+  tier: symptom
+  match: ["FileNotFoundError: [Errno 2]"]
+  cause: A file or program that the job needs is not at the path on this line.
+  fix: Check the path and the working folder, on every host of a pod.
+
+- id: call_signature
+  tier: symptom
+  match: [got an unexpected keyword argument, incompatible function arguments]
+  cause: A call passes arguments that the installed release of the function does not take.
+  fix: Correct the call, or install releases of the same period for the caller and the function on this line.
