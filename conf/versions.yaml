@@ -127,3 +127,76 @@ clashes:
     install: protobuf<3.21
   - {<<: *old_generated_code, when: [tensorboardx<2.5, protobuf>=4], fatal_with: [tensorboardx]}
   - {<<: *old_generated_code, when: [onnx<1.12, protobuf>=4], fatal_with: [onnx]}
+
+# Other ways to drive a TPU. The first that fits names an environment that has no torch_xla.
+#   package:  the distribution that makes it this stack, given one of `beside` if that is listed
+#   needs:    holds where the package's own metadata names no version
+stacks:
+  - name: TorchTPU
+    package: torch-tpu
+    needs: ["torch>=2.11", "libtpu>=0.0.50"]
+    lacks_chips: [v2, v3]
+    excludes_torch_xla: true
+  - name: JAX
+    package: jax
+    beside: [libtpu, libtpu-nightly, torchax, tpu-inference, vllm-tpu, maxtext]
+    needs: [jaxlib, libtpu]
+
+# What takes the place of a name that torch_xla once had. The installed files say whether it is gone;
+# `gone` is for when they cannot be seen.
+replacements:
+  torch_xla.core.xla_model.xrt_world_size: {use: torch_xla.runtime.world_size(), gone: ">=2.7"}
+  torch_xla.core.xla_model.get_ordinal: {use: torch_xla.runtime.global_ordinal(), gone: ">=2.7"}
+  torch_xla.core.xla_model.get_local_ordinal: {use: torch_xla.runtime.local_ordinal()}
+  torch_xla.core.xla_model.mark_step: {use: torch_xla.sync()}
+  torch_xla.core.xla_model.xla_device: {use: torch_xla.device()}
+  torch_xla.core.xla_model.parse_xla_device: {use: torch_xla.runtime.device_type()}
+  torch_xla.core.xla_model.RateTracker: {use: a timer of your own}
+  torch_xla.runtime.using_pjrt: {use: "True, since PJRT is the only runtime"}
+  torch_xla.runtime.requires_pjrt: {use: "no decorator, since PJRT is the only runtime"}
+  torch_xla.runtime.xla_device: {use: torch_xla.device()}
+  torch_xla.experimental.pjrt: {use: torch_xla.runtime}
+  torch_xla.experimental.tpu: {use: torch_xla.runtime}
+  torch_xla.experimental.xla_sharding: {use: torch_xla.distributed.spmd}
+  torch_xla.experimental.xla_sharded_tensor: {use: torch_xla.distributed.spmd}
+  torch_xla.experimental.compile: {use: torch_xla.compile}
+  torch_xla.distributed.xla_dist: {use: "`harness pod`, which starts a command on every host"}
+  torch_xla.utils.gcsfs: {use: "fsspec or gcsfs, with gs:// paths"}
+  torch_xla.utils.cached_dataset: {use: "a cache of your own, such as a Parquet or WebDataset copy"}
+  torch_xla.utils.tf_record_reader: {use: "another reader of TFRecord files, such as tfrecord"}
+  torch_xla.amp.GradScaler: {use: "no scaler: bf16 autocast needs none"}
+  torch_xla.amp.grad_scaler: {use: "no scaler: bf16 autocast needs none"}
+
+# Calls that fail although the name exists.
+#   argument, position:  a literal there decides; without an argument, every call fails
+#   values, unless:      the literals that fail, or the only ones that do not
+#   certain:             false where it takes more than the call, so that it only warns
+rejected_calls:
+  - calls: [torch_xla.distributed.xla_multiprocessing.spawn]
+    versions: ">=2.6"
+    argument: nprocs
+    position: 2
+    unless: [1, null]
+    why: It raises "Unsupported nprocs".
+    fix: Leave nprocs out, which takes every device
+  - calls: [torch_xla.utils.checkpoint.checkpoint]
+    argument: use_reentrant
+    values: [false]
+    why: torch_xla has only the reentrant kind of checkpointing.
+    fix: Pass use_reentrant=True
+  - calls: [torch.utils.checkpoint.checkpoint, torch.utils.checkpoint.checkpoint_sequential]
+    certain: false
+    why: On XLA tensors it raises "module 'torch' has no attribute 'xla'".
+    fix: Use torch_xla.utils.checkpoint.checkpoint
+  - calls: [torch.compile]
+    versions: ">=2.1"
+    argument: backend
+    values: [torchxla_trace_once, aot_torchxla_trace_once]
+    why: That backend was renamed.
+    fix: Pass backend="openxla"
+  - calls: [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD]
+    certain: false
+    argument: fused
+    values: [true]
+    why: torch has no fused optimiser for XLA tensors.
+    fix: Leave fused out

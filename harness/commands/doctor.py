@@ -36,12 +36,16 @@ def execute(config: Config, result: Result) -> None:
         facts = examination.facts
         count = write_pins(Path(config.write_pins), facts.installed, str(facts.python.version))
         say(f"Wrote {plural(count, 'pin')} to {config.write_pins}.")
-    if config.python or config.from_capture:
+    if config.python or config.from_capture or _is_other_stack(config, examination):
         _check_alone(config, examination, result)
     else:
         with check_setup(config, examination, result, everything=True):
             pass
     say(f"The preflight passed: {report.tally(result.preflight)}")
+
+
+def _is_other_stack(config: Config, examination: Examination) -> bool:
+    return bool(examination.facts.stack and not config.recipe and config.runtime.backend == "xla")
 
 
 def _examine(config: Config) -> Examination:
@@ -72,6 +76,8 @@ def _check_alone(config: Config, examination: Examination, result: Result) -> No
     report.show(examination.findings, everything=True)
     if config.from_capture:
         probed = skipped("a capture cannot be probed")
+    elif _is_other_stack(config, examination):
+        probed = skipped("the probe needs torch_xla")
     else:
         probed = probe_interpreter(config, examination)
     probed = report.apply_skips(probed, config.preflight.skip)

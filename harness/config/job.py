@@ -41,6 +41,11 @@ class Needs:
     # What the memory is for, and how to need less: both go into the message when it does not fit.
     summary: str = ""
     smaller: str = ""
+    # Modules that the workers import if they are installed. Their conflicts are fatal.
+    imports: tuple[str, ...] = ()
+    # A user's script that the workers run, and the function of it that they call.
+    script: Path | None = None
+    script_function: str | None = None
 
 
 class RecipeSpec(Section):

@@ -10,6 +10,7 @@ from harness.preflight.checks import (
     resources,
     runtime,
     services,
+    stacks,
     system,
     topology,
     variables,
@@ -19,6 +20,7 @@ from harness.preflight.checks.base import Check
 
 _MODULES = (
     versions,
+    stacks,
     system,
     libtpu,
     packages,
@@ -49,6 +51,7 @@ OTHER_CHECKS = {
     "services.queue": "Serving: the Redis of `serve.queue`, if there is one, can be used.",
     "recipe.data": "The recipe's data is there, and has the expected form.",
     "recipe.entry": "The script of `recipe.entry` exists and defines its function.",
+    "recipe.imports": "What a script and its own modules import and call is in this torch_xla.",
     "recipe.batch_norm": "ResNet50: batch norm sees more than one value on each device.",
     "recipe.rate": "ResNet50: the learning rate is not far too high for the batch.",
     "recipe.hosts": "Serving: the server runs on one host, not on a pod.",

@@ -37,6 +37,35 @@ class Clash:
     tpu_only: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Stack:
+    name: str
+    package: str
+    needs: list[str]
+    beside: list[str] = field(default_factory=list)
+    lacks_chips: list[str] = field(default_factory=list)
+    excludes_torch_xla: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replacement:
+    use: str
+    gone: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RejectedCall:
+    calls: list[str]
+    why: str
+    fix: str
+    versions: str = ""
+    argument: str | None = None
+    position: int | None = None
+    values: list[object] = field(default_factory=list)
+    unless: list[object] = field(default_factory=list)
+    certain: bool = True
+
+
 @dataclass(frozen=True)
 class Build:
     """An installed torch_xla."""
@@ -88,6 +117,22 @@ def clashes() -> list[Clash]:
     return [Clash(**row) for row in _table()["clashes"]]
 
 
+def stacks() -> list[Stack]:
+    return [Stack(**row) for row in _table()["stacks"]]
+
+
+@cache
+def replacements() -> dict[str, Replacement]:
+    return {name: Replacement(**row) for name, row in _table()["replacements"].items()}
+
+
+@cache
+def rejected_calls() -> list[RejectedCall]:
+    return [RejectedCall(**row) for row in _table()["rejected_calls"]]
+
+
 @cache
 def _table() -> Any:
-    return yaml.safe_load((CONF / "versions.yaml").read_text())
+    return yaml.load(
+        (CONF / "versions.yaml").read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    )

@@ -17,9 +17,13 @@ from harness.preflight.facts.packages import Installed, Package
 class Demand:
     by: Package
     wanted: Requirement
+    # For a requirement of an extra, the demand that asked for that extra.
+    through: "Demand | None" = None
 
     def __str__(self) -> str:
-        return f"{self.by} needs {self.wanted.name}{self.wanted.specifier}"
+        asker = f"{self.through}, which" if self.through else self.by
+        extras = f"[{','.join(sorted(self.wanted.extras))}]" if self.wanted.extras else ""
+        return f"{asker} needs {self.wanted.name}{extras}{self.wanted.specifier}"
 
 
 def accepts(specifier: SpecifierSet, package: Package) -> bool:
@@ -34,15 +38,16 @@ def demands(
 ) -> Iterator[Demand]:
     """Those of the roots, and of everything that they require, with the extras asked for."""
     queue = [(str(canonicalize_name(name)), "") for name in roots]
-    seen = set(queue)
+    askers: dict[tuple[str, str], Demand | None] = dict.fromkeys(queue)
     for name, extra in queue:
         package = installed.active.get(name)
         if not package:
             continue
         for wanted in package.requirements(markers, extra):
-            yield Demand(package, wanted)
-            further = {(wanted.name, option) for option in ("", *wanted.extras)} - seen
-            seen |= further
+            optional = extra and "extra" in str(wanted.marker)
+            yield (demand := Demand(package, wanted, askers[name, extra] if optional else None))
+            further = {(wanted.name, option) for option in ("", *wanted.extras)} - askers.keys()
+            askers |= dict.fromkeys(further, demand)
             queue += sorted(further)
 
 

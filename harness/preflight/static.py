@@ -14,6 +14,8 @@ from harness.preflight.facts.host import Claims, Facts, gather, gather_claims
 from harness.preflight.pins import read_pins
 from harness.preflight.placing import place
 from harness.preflight.report import apply_skips
+from harness.preflight.script.judging import check_script, with_distributions
+from harness.preflight.side_effects import with_side_effects
 
 # By import name, as users know them. The hosts of a pod must agree on these.
 _RECORDED_PACKAGES = (
@@ -48,9 +50,9 @@ def examine(
     placement = place(config, facts)
     config = config.placed(placement)
     recipe = config.recipe
-    needs = recipe.needs(config, placement) if recipe else Needs()
+    needs = with_distributions(recipe.needs(config, placement), facts) if recipe else Needs()
     claims = gather_claims(placement, facts.xrt, [Path(config.output), *needs.disk_bytes])
-    own = recipe.check(config, placement) if recipe else []
+    own = recipe.check(config, placement) + check_script(needs, facts) if recipe else []
     return judge(config, facts, placement, needs, claims, own, for_doctor=for_doctor)
 
 
@@ -75,7 +77,9 @@ def judge(
         dropped={name: facts.env[name] for name in placement.dropped_variables},
         for_doctor=for_doctor,
     )
-    findings = [finding for check in STATIC_CHECKS for finding in check.run(case)]
+    findings = [
+        with_side_effects(finding, facts) for check in STATIC_CHECKS for finding in check.run(case)
+    ]
     findings = apply_skips(findings + recipe_findings, config.preflight.skip)
     return Examination(
         findings, placement, _environment(case), facts, needs, claims, recipe_findings

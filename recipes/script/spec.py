@@ -1,9 +1,7 @@
 """The keys of `recipe=script`, and what can be told of a script without running it."""
 
 import ast
-import re
 import shlex
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,19 +14,7 @@ from harness.config.schema import Text
 from harness.errors import WorkerError
 from harness.findings import Finding
 from harness.placement import Placement
-
-# jax, and the modules of torch_xla that are built on it.
-_USES_JAX = re.compile(
-    r"(?:jax|torch_xla\.experimental\.(?:custom_kernel|pallas_kernels|splash_attention))\b"
-)
-
-
-def _imports(tree: ast.Module) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+from harness.preflight.script.judging import script_needs
 
 
 def _as_arguments(value: Any) -> Any:
@@ -56,9 +42,7 @@ class ScriptSpec(RecipeSpec):
         return name if ":" in self.entry and name.isidentifier() else None
 
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
-        if self._problem(config) or not any(map(_USES_JAX.match, _imports(self._parse()))):
-            return Needs()
-        return Needs(packages=("jax",))
+        return Needs() if self._problem(config) else script_needs(self.file, self.function)
 
     def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
         problem = self._problem(config)

@@ -128,7 +128,7 @@ def test_every_variable_that_a_check_names_is_captured():
     files = [*Path(checks.__file__).parent.glob("*.py")]
     files += [Path(module.__file__) for module in (inherited, placing, topology, xrt)]
     names = set(re.findall(r'"([A-Z]+_[A-Z0-9_]+)"', "".join(map(Path.read_text, files))))
-    not_stored_as_such = {"ACCELERATOR_TYPE", "WORKER_ID", "NO_PROXY"}
+    not_stored_as_such = {"HF_HOME", "XDG_CACHE_HOME", "ACCELERATOR_TYPE", "WORKER_ID", "NO_PROXY"}
     assert names - shared_variables(dict.fromkeys(names, "1")).keys() == not_stored_as_such
 
 

@@ -64,7 +64,7 @@ def shared_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 def _matters_by_name(name: str) -> bool:
     return (
-        name in (*PROXY_VARIABLES, "TORCHELASTIC_RUN_ID")
+        name in (*PROXY_VARIABLES, "TORCHELASTIC_RUN_ID", "HF_HUB_CACHE")
         or name.startswith(("XRT_", "MEGASCALE_"))
         or variables.near_miss_of(name) is not None
     )

@@ -15,7 +15,7 @@ from harness.placement import Placement
 from harness.preflight.facts.host import Claims, Facts
 from harness.preflight.pins import Pins
 from harness.preflight.placing import on_xrt
-from harness.preflight.requirements import demands
+from harness.preflight.requirements import Demand, demands
 
 Findings = Iterator[Finding]
 
@@ -59,12 +59,28 @@ class CheckCase:
         """Of torch_xla. Without one, variables are judged as a new release would take them."""
         return self.facts.build.series if self.facts.build else (2, 9)
 
+    @property
+    def judges_other_stack(self) -> bool:
+        """With no job to run, `doctor` judges another stack's environment on its own terms."""
+        return bool(self.for_doctor and self.facts.stack and not self.config.recipe)
+
+    @cached_property
+    def _roots(self) -> set[str]:
+        names = [*self.backend.packages, "numpy", *self.needs.packages]
+        names += [module.partition(".")[0] for module in self.needs.imports]
+        if self.facts.stack and self.judges_other_stack:
+            names.append(self.facts.stack.package)
+        return set(map(canonicalize_name, names))
+
+    @cached_property
+    def required(self) -> list[Demand]:
+        """What the workers' imports require, and what that requires in turn."""
+        return list(demands(self.facts.installed, self.facts.python.markers, sorted(self._roots)))
+
     @cached_property
     def imported(self) -> set[str]:
         """The distributions that the workers import, with all that those require."""
-        roots = [*map(canonicalize_name, self.backend.packages), "numpy", *self.needs.packages]
-        required = demands(self.facts.installed, self.facts.python.markers, roots)
-        return {*map(canonicalize_name, roots), *(demand.wanted.name for demand in required)}
+        return self._roots | {demand.wanted.name for demand in self.required}
 
     def imports(self, package: str) -> bool:
         """A fault of a package that the backend does not import only earns a warning."""

@@ -57,7 +57,8 @@ def chips(case: CheckCase) -> Findings:
 
 @check("devices.files")
 def files(case: CheckCase) -> Findings:
-    """Every chip has a driver and a device file: `/dev/accelN`, or `/dev/vfio/N` from v5 on."""
+    """Every chip has a driver and a device file: `/dev/accelN`, or from v5 on `/dev/vfio/N`
+    and `/dev/vfio/vfio`."""
     found, present = case.facts.chips, case.facts.device_files
     if not found:
         return
@@ -66,6 +67,14 @@ def files(case: CheckCase) -> Findings:
     expected = len({chip.iommu_group or chip.address for chip in found})
     if not generation.uses_vfio:
         expected = len(found)
+    if present and present[0].path.startswith("/dev/vfio") and not case.facts.vfio_control:
+        yield fail_if(
+            case.on_local_tpu,
+            "/dev/vfio/vfio is missing, although the chips' own files exist",
+            "libtpu opens every chip through it.",
+            "In a container, add --device /dev/vfio/vfio or run with --privileged. On the VM, "
+            "sudo modprobe vfio",
+        )
     if len(present) >= expected:
         yield ok(f"{listed((file.path for file in present), 8)} exist")
         return

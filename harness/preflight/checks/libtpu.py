@@ -165,6 +165,9 @@ def jax(case: CheckCase) -> Findings:
     """If the job uses jax or Pallas kernels, jax is the version that torch_xla pins, and is not
     imported in a way that takes the TPU. Any other job may have any jax, or none."""
     build, installed = case.facts.build, case.facts.package("jax")
+    if case.facts.stack:
+        yield NO_TORCH_XLA
+        return
     if "jax" not in case.imported:
         yield ok(
             f"{installed or 'jax'} is {'unused' if installed else 'not installed'}; "

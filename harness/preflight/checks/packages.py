@@ -61,6 +61,7 @@ def requirements(case: CheckCase) -> Findings:
     that satisfies them where there is one. It fails only if the job imports the package whose
     requirement is broken."""
     installed = case.facts.installed
+    required = set(map(_key, case.required))
     for name, group in sorted(demands_by_name(installed, case.facts.python.markers).items()):
         have = installed.active.get(name)
         unmet = [one for one in group if not have or not accepts(one.wanted.specifier, have)]
@@ -69,7 +70,7 @@ def requirements(case: CheckCase) -> Findings:
         others = [one for one in group if one.wanted.specifier and one not in unmet]
         found = f"{listed(unmet)}, but {have or 'none'} is installed"
         found += f"; {listed(others)}" if others else ""
-        used = [one.by.name for one in unmet if one.by.name in case.imported]
+        used = list(dict.fromkeys(one.by.name for one in unmet if _key(one) in required))
         fatal = bool(used) and not name.startswith(_GPU_ONLY)
         if fatal:
             why = f"The job imports {listed(used)}, which may then fail in every worker."
@@ -77,8 +78,8 @@ def requirements(case: CheckCase) -> Findings:
             why = "This job does not depend on it, but a script that does may fail at import."
         yield fail_if(fatal, found, why, _resolution(case, name, group))
     # A script may import kernels that it never calls, so `versions.jax` only warns.
-    required = [name for name in case.needs.packages if name != "jax"]
-    if missing := [name for name in required if not case.facts.package(name)]:
+    needed = [name for name in case.needs.packages if name != "jax"]
+    if missing := [name for name in needed if not case.facts.package(name)]:
         yield fail(
             f"{listed(missing)} is not installed",
             "The recipe imports it.",
@@ -87,10 +88,14 @@ def requirements(case: CheckCase) -> Findings:
     yield ok(f"the requirements of {plural(len(installed.active), 'package')} hold")
 
 
+def _key(demand: Demand) -> tuple[str, str]:
+    return demand.by.name, str(demand.wanted)
+
+
 def _resolution(case: CheckCase, name: str, group: list[Demand]) -> str:
     allowed = combined(group)
     askers = list(dict.fromkeys(one.by.name for one in group if one.wanted.specifier))
-    if name in ("torch", "torch-xla") and case.facts.package(name):
+    if name in ("torch", "torch-xla") and case.facts.package(name) and case.facts.build:
         # Moving either would break the pair.
         kept = f"{name}=={case.facts.installed.active[name].version}"
         others = [one.by.name for one in group if one.wanted.specifier and one.by.name != name]

@@ -132,12 +132,22 @@ def disk(case: CheckCase) -> Findings:
             f"and {format_bytes(free[filesystem])} is free"
         )
         if needed > free[filesystem]:
+            settings = dict.fromkeys(_setting_of(case, folder) for folder in sizes)
             yield fail(
                 found,
                 'The run would stop midway with "No space left on device".',
-                "Free some space, or move output= or XDG_CACHE_HOME to a larger disk",
+                f"Free some space, or move {listed(settings)} to a larger disk",
             )
         yield ok(found)
+
+
+def _setting_of(case: CheckCase, folder: Path) -> str:
+    """What decides where a folder is."""
+    if any(part.startswith("models--") for part in folder.parts):
+        return "HF_HUB_CACHE" if case.env.get("HF_HUB_CACHE") else "HF_HOME"
+    if folder == Path(case.config.output):
+        return "output="
+    return "XDG_CACHE_HOME" if "xla-harness" in folder.parts else str(folder)
 
 
 @check("resources.shared_memory")

@@ -1,6 +1,7 @@
 """torch_xla, and what must match it: torch and Python."""
 
 import re
+import shlex
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
@@ -51,6 +52,16 @@ def install_pair(case: CheckCase, preferred: Series | None = None) -> str:
     return case.install(*matching_pair(preferred if preferred in options else max(options)))
 
 
+def own_environment(case: CheckCase) -> str:
+    series = max(_installable(case), default=max(releases()))
+    python = "python" + (releases()[series].python[0] if not _installable(case) else "3")
+    torch, xla = matching_pair(series)
+    return (
+        f"Give torch_xla an environment of its own: {python} -m venv xla-venv && "
+        f"xla-venv/bin/pip install {shlex.join([torch, xla.replace('==', '[tpu]==')])}"
+    )
+
+
 @check("versions.torch")
 def torch(case: CheckCase) -> Findings:
     """torch and torch_xla are installed, and come from the same release, channel and C++ ABI.
@@ -60,7 +71,15 @@ def torch(case: CheckCase) -> Findings:
         case.facts.package("torch-xla"),
         case.facts.build,
     )
-    if not torch:
+    if (stack := case.facts.stack) and (case.imports("torch_xla") or not torch):
+        yield fail_if(
+            not case.judges_other_stack,
+            f"this is a {stack.name} environment, without torch_xla",
+            f"The harness's jobs need torch_xla. Installing it here would replace the packages "
+            f"that {stack.name} pins, and break it.",
+            own_environment(case),
+        )
+    elif not torch:
         fix = case.install(matching_pair(build.series)[0]) if build else install_pair(case)
         yield fail("torch is not installed", "Nothing can run without it.", fix)
     elif not xla and case.imports("torch_xla"):

@@ -33,7 +33,7 @@ from harness.preflight.facts.resources import (
     read_memory,
 )
 from harness.preflight.facts.services import Service, ask, parse_services
-from harness.preflight.releases import Build
+from harness.preflight.releases import Build, Stack, stacks
 from harness.preflight.topology import Roster, Topology, read_roster, read_topology
 from harness.preflight.xrt import XrtConfig, parse_xrt, selects_xrt
 
@@ -84,6 +84,16 @@ class Facts:
     @cached_property
     def build(self) -> Build | None:
         return _build(self.installed)
+
+    @cached_property
+    def stack(self) -> Stack | None:
+        """What drives the TPU here, if there is no torch_xla."""
+        if self.package("torch-xla"):
+            return None
+        present = (one for one in stacks() if self.package(one.package))
+        return next(
+            (one for one in present if any(map(self.package, one.beside or [one.package]))), None
+        )
 
     @cached_property
     def topology(self) -> Topology | None:

@@ -1,0 +1,1 @@
+"""What a script imports and asks of torch_xla, read without running it."""

@@ -1,0 +1,284 @@
+"""Reads a script and its own modules: every import, and every use of an imported name."""
+
+import ast
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from pathlib import Path
+
+_MOST_MODULES = 200
+_LARGEST_MODULE = 2 << 20
+_CAUGHT = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException"}
+# A test of what is installed.
+_FEATURE_TEST = re.compile(r"(?i)hasattr|getattr|version|find_spec|TYPE_CHECKING")
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_BRANCHES = (ast.If, ast.IfExp, ast.Match, ast.BoolOp, ast.Lambda)
+
+
+class Reach(IntEnum):
+    SURE = 0
+    # In a branch, or in a function that nothing is sure to call.
+    MAYBE = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Use:
+    # In full, whatever the script calls it: torch_xla.core.xla_model.mark_step.
+    name: str
+    file: Path
+    line: int
+    # It is named by an import statement, and `is_module` if it can be nothing but a module.
+    imported: bool = False
+    is_module: bool = False
+    call: ast.Call | None = None
+    reach: Reach = Reach.SURE
+    # The script is ready for it to be missing.
+    guarded: bool = False
+    # The function that it stands in, or "" at the top level.
+    scope: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Script:
+    files: list[Path]
+    # Without the script's own modules.
+    uses: list[Use]
+    # Names that it assigns, as a shim for a removed function does.
+    patched: set[str]
+
+
+def parse(path: Path) -> ast.Module | None:
+    try:
+        if path.stat().st_size > _LARGEST_MODULE:
+            return None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(path.read_bytes(), str(path))
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def module_file(root: Path, name: str) -> Path | None:
+    """The source of a module, or the folder of a package that has none."""
+    base = root.joinpath(*name.split("."))
+    try:
+        files = (base / "__init__.py", base.with_name(f"{base.name}.py"))
+        return next(filter(Path.is_file, files), base if base.is_dir() else None)
+    except OSError:
+        return None
+
+
+def read_script(entry: Path, function: str | None = None) -> Script:
+    """With a `function`, the job calls that, and may never run the script's `__main__` block."""
+    package_root = next(
+        (folder for folder in entry.absolute().parents if not (folder / "__init__.py").exists()),
+        entry.parent,
+    )
+    roots = list(dict.fromkeys([entry.parent, package_root, Path()]))
+    modules, queue = {}, [entry]
+    seen = {entry.resolve()}
+    for path in queue:
+        if not (tree := parse(path)):
+            continue
+        module = modules[path] = _Module(path, roots, is_main=path == entry and not function)
+        module.read(tree)
+        for own, _ in module.own_imports:
+            if own.resolve() not in seen and len(seen) < _MOST_MODULES:
+                seen.add(own.resolve())
+                queue.append(own)
+    sure = _sure_scopes(modules.values(), entry, function)
+    uses = [
+        use if (path.resolve(), use.scope) in sure else replace(use, reach=Reach.MAYBE)
+        for path, module in modules.items()
+        for use in module.uses
+    ]
+    return Script(list(modules), uses, {name for one in modules.values() for name in one.patched})
+
+
+def _sure_scopes(
+    modules: Iterable["_Module"], entry: Path, function: str | None
+) -> set[tuple[Path, str]]:
+    """The top levels and functions that the job is sure to run. Functions go by name alone."""
+    by_file = {module.path.resolve(): module for module in modules}
+    defined = defaultdict(list)
+    for path, module in by_file.items():
+        for scope in module.mentions:
+            defined[scope].append((path, scope))
+    queue = [(entry.resolve(), ""), (entry.resolve(), function or "")]
+    sure = set(queue)
+    for path, scope in queue:
+        if path not in by_file:
+            continue
+        module = by_file[path]
+        reached = [
+            (own.resolve(), "")
+            for own, use in module.own_imports
+            if use.scope == scope and use.reach == Reach.SURE and not use.guarded
+        ]
+        for name in module.mentions[scope]:
+            here = [found for found in defined[name] if found[0] == path]
+            # Of several functions of one name, none is sure.
+            reached += here or defined[name] * (len(defined[name]) == 1)
+        queue += [found for found in dict.fromkeys(reached) if found not in sure]
+        sure.update(reached)
+    return sure
+
+
+@dataclass
+class _Module:
+    path: Path
+    roots: list[Path]
+    is_main: bool
+    uses: list[Use] = field(default_factory=list)
+    own_imports: list[tuple[Path, Use]] = field(default_factory=list)
+    patched: set[str] = field(default_factory=set)
+    # For each scope, the names that it is sure to touch.
+    mentions: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    _aliases: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+    def read(self, tree: ast.Module) -> None:
+        nodes = list(self._walk(tree))
+        for node, where in nodes:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                self._note_import(node, replace(where, line=node.lineno, imported=True))
+        for name in _rebound(tree):
+            self._aliases.pop(name, None)
+        calls = {id(node.func): node for node, _ in nodes if isinstance(node, ast.Call)}
+        inner = {id(node.value) for node, _ in nodes if isinstance(node, ast.Attribute)}
+        for node, where in nodes:
+            if not isinstance(node, ast.Name | ast.Attribute):
+                continue
+            if where.reach == Reach.SURE and not where.guarded:
+                self.mentions[where.scope].add(node.id if isinstance(node, ast.Name) else node.attr)
+            if id(node) in inner or not (name := self._full_name(node)):
+                continue
+            if isinstance(node.ctx, ast.Store):
+                self.patched.add(name)
+            else:
+                self.uses.append(
+                    replace(where, name=name, line=node.lineno, call=calls.get(id(node)))
+                )
+
+    def _walk(self, tree: ast.Module) -> Iterator[tuple[ast.AST, Use]]:
+        """Each node, with the circumstances under which it runs."""
+        stack: list[tuple[ast.AST, Use]] = [(tree, Use(name="", file=self.path, line=0))]
+        while stack:
+            node, where = stack.pop()
+            yield node, where
+            stack += reversed(list(self._children(node, where)))
+
+    def _children(self, node: ast.AST, where: Use) -> Iterator[tuple[ast.AST, Use]]:
+        for child in ast.iter_child_nodes(node):
+            if isinstance(node, ast.ClassDef) and _runs_with_its_class(child):
+                yield from self._body(child, node.name, where)
+            elif isinstance(child, _FUNCTIONS):
+                yield from self._body(child, child.name, where)
+            elif isinstance(node, _BRANCHES):
+                yield child, self._in_branch(getattr(node, "test", None), child, where)
+            elif isinstance(child, ast.ExceptHandler):
+                fallback = where.guarded or _catches([child])
+                yield child, replace(where, reach=Reach.MAYBE, guarded=fallback)
+            elif isinstance(child, ast.stmt) and _shields(node, child):
+                yield child, replace(where, guarded=True)
+            elif child is not getattr(node, "annotation", None):
+                yield child, where
+
+    def _in_branch(self, test: ast.AST | None, child: ast.AST, where: Use) -> Use:
+        words = " ".join(_words(test)) if test else ""
+        if child is test or (words == "__name__" and self.is_main):
+            return where
+        guarded = where.guarded or bool(_FEATURE_TEST.search(words))
+        return replace(where, reach=Reach.MAYBE, guarded=guarded)
+
+    def _body(self, function: ast.AST, scope: str, where: Use) -> Iterator[tuple[ast.AST, Use]]:
+        self.mentions.setdefault(scope, set())
+        for statement in getattr(function, "body", ()):
+            yield statement, replace(where, scope=scope)
+
+    def _note_import(self, node: ast.Import | ast.ImportFrom, where: Use) -> None:
+        for alias in node.names:
+            roots, bound = self.roots, alias.asname or alias.name
+            if isinstance(node, ast.Import):
+                use = replace(where, name=alias.name, is_module=True)
+                bound = bound.partition(".")[0]
+                target = alias.name if alias.asname else bound
+            else:
+                target = ".".join(filter(None, [node.module, alias.name.strip("*")]))
+                use = replace(where, name=target, is_module=alias.name == "*")
+                roots = (
+                    list(self.path.absolute().parents)[node.level - 1 :][:1] * node.level or roots
+                )
+            own = _own_files(roots, use.name)
+            self.own_imports += [(file, use) for file in own]
+            if not own and not getattr(node, "level", 0):
+                self.uses.append(use)
+                self._aliases[bound].add(target)
+
+    def _full_name(self, node: ast.expr) -> str | None:
+        parts: list[str] = []
+        while isinstance(node, ast.Attribute):
+            node, parts = node.value, [node.attr, *parts]
+        # A name that two imports bind may be either.
+        targets = self._aliases.get(node.id, ()) if isinstance(node, ast.Name) else ()
+        return ".".join([*targets, *parts]) if len(targets) == 1 else None
+
+
+def _own_files(roots: list[Path], name: str) -> list[Path]:
+    parts = name.split(".")
+    prefixes = [".".join(parts[: count + 1]) for count in range(len(parts))] if name else []
+    for root in roots:
+        found = (module_file(root, prefix) for prefix in prefixes)
+        if files := [file for file in found if file and file.is_file()]:
+            return files
+    return []
+
+
+def _words(node: ast.AST) -> list[str]:
+    names = (getattr(one, "id", None) or getattr(one, "attr", None) for one in ast.walk(node))
+    return [name for name in names if name]
+
+
+def _catches(handlers: list[ast.ExceptHandler]) -> bool:
+    return any(
+        (not handler.type or _CAUGHT & set(_words(handler.type)))
+        and not isinstance(handler.body[-1], ast.Raise)
+        for handler in handlers
+    )
+
+
+def _shields(node: ast.AST, statement: ast.stmt) -> bool:
+    if isinstance(node, ast.Try):
+        return statement in node.body and _catches(node.handlers)
+    return isinstance(node, ast.With) and "suppress" in _words(node.items[0])
+
+
+def _runs_with_its_class(node: ast.AST) -> bool:
+    return isinstance(node, _FUNCTIONS) and node.name in ("__init__", "__call__", "forward")
+
+
+def _rebound(tree: ast.Module) -> set[str]:
+    """Variables and arguments, which may hide an import. `xm = None` as a fallback does not."""
+    nodes = list(ast.walk(tree))
+    fallbacks = {
+        id(target)
+        for node in nodes
+        if isinstance(node, ast.Assign) and getattr(node.value, "value", True) is None
+        for target in node.targets
+    }
+    return {
+        node.arg if isinstance(node, ast.arg) else node.id
+        for node in nodes
+        if isinstance(node, ast.arg)
+        or (
+            isinstance(node, ast.Name)
+            and isinstance(node.ctx, ast.Store)
+            and id(node) not in fallbacks
+        )
+    }
