@@ -158,14 +158,15 @@ class Command(Client):
 
 
 @contextmanager
-def command(output, *arguments, healthy=True, env=None):
+def command(output, *arguments, healthy=True, env=None, open_files=None):
     output = Path(output)
     output.mkdir(parents=True, exist_ok=True)
     console = output / "console.txt"
     keys = ["recipe=gptj", "serve.port=0", "preflight.probe=false", f"output='{output}'"]
+    limited = ["prlimit", f"--nofile={open_files}"] if open_files else []
     with console.open("w") as file:
         process = subprocess.Popen(
-            [*HARNESS, *keys, *arguments],
+            [*limited, *HARNESS, *keys, *arguments],
             stdout=file,
             stderr=file,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})},
@@ -185,7 +186,9 @@ def command(output, *arguments, healthy=True, env=None):
 class Redis:
     """A real redis-server on a loopback port, which keeps nothing over a restart."""
 
-    def __init__(self):
+    def __init__(self, *flags):
+        """`{port}` in a flag stands for the port."""
+        self._flags = flags
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -199,6 +202,7 @@ class Redis:
 
     def start(self):
         flags = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        flags += [flag.format(port=self.port) for flag in self._flags]
         self._process = subprocess.Popen(
             [require_program("redis-server"), *flags], stdout=subprocess.DEVNULL
         )

@@ -68,3 +68,23 @@ def write_like_opt(folder, **settings):
     named = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "</s>")
     Path(folder, "special_tokens_map.json").write_text(json.dumps(named))
     write_settings(folder, **{"tokenizer_class": "GPT2Tokenizer", "add_bos_token": True} | settings)
+
+
+def write_like_vicuna(folder, **settings):
+    """Only SentencePiece's own file, trained with the options of Llama 2's."""
+    from sentencepiece import SentencePieceTrainer
+
+    with Path(folder, "tokenizer.model").open("wb") as file:
+        SentencePieceTrainer.train(
+            sentence_iterator=iter(["".join(_WORDS).replace("▁", " ")]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=TOKENIZER_IDS,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    write_settings(
+        folder, **{"tokenizer_class": "LlamaTokenizer", "add_bos_token": True} | settings
+    )

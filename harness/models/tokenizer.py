@@ -9,6 +9,7 @@ from harness.errors import InputError
 from harness.models.weights.config import read_json
 
 _WHOLE, _VOCABULARY, _MERGES = "tokenizer.json", "vocab.json", "merges.txt"
+_PIECES = "tokenizer.model"
 _WAY_OUT = (
     f"transformers writes a {_WHOLE} with "
     "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
@@ -22,17 +23,24 @@ _LIKE_GPT2 = ("GPT2Tokenizer", "CodeGenTokenizer")
 def load_tokenizer(folder: Path | str) -> Tokenizer:
     """Load the tokenizer, which adds the start token if `add_special_tokens` is set."""
     folder = Path(folder)
-    whole = (folder / _WHOLE).exists()
-    if not whole and not ((folder / _VOCABULARY).exists() and (folder / _MERGES).exists()):
-        raise InputError(f"{folder} has no {_WHOLE}, nor {_VOCABULARY} and {_MERGES}. {_WAY_OUT}")
-    settings = read_tokenizer_settings(folder)
+    readers = {
+        (_WHOLE,): _from_whole,
+        (_VOCABULARY, _MERGES): _from_merges,
+        (_PIECES,): _from_pieces,
+    }
+    names = next((names for names in readers if all((folder / n).exists() for n in names)), None)
+    if names is None:
+        raise InputError(
+            f"{folder} has no {_WHOLE}, no {_VOCABULARY} with {_MERGES}, and no {_PIECES}. "
+            + _WAY_OUT
+        )
     try:
-        return _from_whole(folder, settings) if whole else _from_merges(folder, settings)
+        return readers[names](folder, read_tokenizer_settings(folder))
     except InputError:
         raise
-    except Exception as error:  # the library raises nothing narrower
-        files = folder / _WHOLE if whole else f"{folder / _VOCABULARY} with {_MERGES}"
-        raise InputError(f"{files} cannot be loaded: {error}. {_WAY_OUT}") from error
+    except Exception as error:  # the libraries raise nothing narrower
+        files = " with ".join(names)
+        raise InputError(f"{folder}/{files} cannot be loaded: {error}. {_WAY_OUT}") from error
 
 
 def read_tokenizer_settings(folder: Path) -> dict[str, Any]:
@@ -68,12 +76,42 @@ def _from_whole(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     tokenizer.no_padding()
     if _class_name(settings) == "LlamaTokenizer" and tokenizer.pre_tokenizer is None:
         # Llama 2's file puts a space after every special token, and before a text that has one.
-        scheme = "always" if settings.get("legacy") else "first"
-        tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(
-            prepend_scheme="never" if settings.get("add_prefix_space") is False else scheme,
-            split=False,
-        )
+        tokenizer.normalizer, tokenizer.pre_tokenizer = None, _llama_spaces(settings)
+    return tokenizer
+
+
+def _llama_spaces(settings: dict[str, Any]) -> pre_tokenizers.Metaspace:
+    scheme = "always" if settings.get("legacy") else "first"
+    never = settings.get("add_prefix_space") is False
+    return pre_tokenizers.Metaspace(prepend_scheme="never" if never else scheme, split=False)
+
+
+def _from_pieces(folder: Path, settings: dict[str, Any]) -> Tokenizer:
+    """Read SentencePiece's own file, of the kind that Llama 2 has: BPE with no normalisation."""
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+    stored = ModelProto.FromString((folder / _PIECES).read_bytes())
+    if stored.trainer_spec.model_type != TrainerSpec.BPE or not stored.trainer_spec.byte_fallback:
+        raise ValueError("it is not a BPE model with byte fallback, as Llama's is")
+    ids = {piece.piece: number for number, piece in enumerate(stored.pieces)}
+    # The pieces are in the order in which they were learnt, which is that of their merges.
+    cuts = ((piece[:at], piece[at:]) for piece in ids for at in range(1, len(piece)))
+    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    tokenizer = Tokenizer(models.BPE(ids, merges, fuse_unk=True, byte_fallback=True))
+    tokenizer.pre_tokenizer = _llama_spaces(settings)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    dropped = int(settings.get("add_prefix_space") is not False)
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", dropped, 0)])
+    tokenizer.add_tokens(
+        [
+            AddedToken(piece.piece, normalized=False, special=piece.type == piece.CONTROL)
+            for piece in stored.pieces
+            if piece.type in (piece.CONTROL, piece.USER_DEFINED)
+        ]
+    )
+    defaults = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    # Llama's tokenizer was made with a start token, and older files do not say so.
+    _add_tokens(tokenizer, folder, {"add_bos_token": True} | settings, defaults)
     return tokenizer
 
 
@@ -82,32 +120,35 @@ def _from_merges(folder: Path, settings: dict[str, Any]) -> Tokenizer:
         raise InputError(f"{folder} has no {_WHOLE}, which a {name:.60} needs. {_WAY_OUT}")
     lines = (folder / _MERGES).read_text("utf-8-sig").split("\n")
     merges = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
+    if odd := next((merge for merge in merges if len(merge) != 2), None):
+        raise ValueError(f"the line {' '.join(odd)!r:.60} is not two tokens")
     tokenizer = Tokenizer(models.BPE(read_json(folder / _VOCABULARY), merges))
     spaced = bool(settings.get("add_prefix_space"))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
     tokenizer.decoder = decoders.ByteLevel()
-    named = dict.fromkeys(_NAMED[:3], "<|endoftext|>") | named_tokens(settings)
-    _add_tokens(tokenizer, folder, settings, list(named.values()))
-    if settings.get("add_bos_token"):
-        start = tokenizer.token_to_id(named["bos_token"])
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=["start", "$A"],
-            special_tokens=[{"id": "start", "ids": [start], "tokens": [named["bos_token"]]}],
-        )
+    _add_tokens(tokenizer, folder, settings, dict.fromkeys(_NAMED[:3], "<|endoftext|>"))
     return tokenizer
 
 
 def _add_tokens(
-    tokenizer: Tokenizer, folder: Path, settings: dict[str, Any], named: list[str]
+    tokenizer: Tokenizer, folder: Path, settings: dict[str, Any], defaults: dict[str, str]
 ) -> None:
-    """Add tokens in the order of their ids, since each new one takes the next id."""
-    special = [*named, *map(_content, settings.get("additional_special_tokens") or [])]
+    """Add the tokens that the vocabulary's file lacks or does not mark, and the start token."""
+    named = defaults | named_tokens(settings)
+    special = [*named.values(), *map(_content, settings.get("additional_special_tokens") or [])]
     older = _read_if_there(folder / "added_tokens.json")
     added = {number: {"content": text} for text, number in older.items()}
     added |= {int(key): token for key, token in settings.get("added_tokens_decoder", {}).items()}
+    # Each new one takes the next id.
     listed = [token for _, token in sorted(added.items())]
     known = {token["content"] for token in listed}
     for token in listed + [{"content": text} for text in special if text not in known]:
         flags = {flag: token[flag] for flag in _FLAGS if flag in token}
         flags["special"] = flags.get("special") or token["content"] in special
         tokenizer.add_tokens([AddedToken(token["content"], **flags)])
+    if settings.get("add_bos_token"):
+        start = named["bos_token"]
+        template = {"id": "start", "ids": [tokenizer.token_to_id(start)], "tokens": [start]}
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=["start", "$A"], special_tokens=[template]
+        )

@@ -7,7 +7,7 @@ import pytest
 from harness.errors import InputError
 from harness.models.tokenizer import load_tokenizer
 from tests.language_models import write_tokenizer
-from tests.tokenizer_files import write_like_llama2, write_like_opt
+from tests.tokenizer_files import write_like_llama2, write_like_opt, write_like_vicuna
 
 TEXTS = ["", "the capital", " of  France\n\n🤗", "<s>Paris</s> is</s>\na", "a<pad> <new>b"]
 ADDED = {"320": {"content": "<new>", "lstrip": True}, "321": {"content": "<pad>", "special": True}}
@@ -20,6 +20,8 @@ ADDED = {"320": {"content": "<new>", "lstrip": True}, "321": {"content": "<pad>"
         (write_like_llama2, {}),
         (write_like_llama2, {"legacy": True}),
         (write_like_llama2, {"add_bos_token": False}),
+        (write_like_vicuna, {}),
+        (write_like_vicuna, {"legacy": True, "add_bos_token": False, "pad_token": "<pad>"}),
         (write_like_opt, {}),
         (write_like_opt, {"add_bos_token": False, "add_prefix_space": True, "pad_token": "<pad>"}),
         (write_like_opt, {"added_tokens_decoder": ADDED, "bos_token": "</s>"}),
@@ -47,7 +49,7 @@ def test_files_as_windows_saves_them_give_the_same_ids(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("merges.txt", None, "has no tokenizer.json, nor vocab.json and merges.txt"),
+        ("merges.txt", None, "has no tokenizer.json, no vocab.json with merges.txt"),
         ("merges.txt", "not a merge", "vocab.json with merges.txt cannot be loaded"),
         ("tokenizer.json", "{", "tokenizer.json cannot be loaded"),
         ("tokenizer_config.json", json.dumps({"tokenizer_class": "Qwen2Tokenizer"}), "a Qwen2"),

@@ -2,6 +2,7 @@ import pytest
 
 from tests.language_models import write_model
 from tests.servers import in_process
+from tests.tokenizer_files import TEMPLATE, write_like_llama2
 
 
 class Oracle:
@@ -35,6 +36,13 @@ class Oracle:
         made = self.generate(self.encode(prompt), count, **keys)
         return self.tokenizer.decode(made, skip_special_tokens=True)
 
+    def reply(self, messages, count, **variables):
+        """The prompt's ids, the greedy reply's, and its text."""
+        keys = {"add_generation_prompt": True, "return_dict": False} | variables
+        prompt = self.tokenizer.apply_chat_template(messages, **keys)
+        made = self.generate(prompt, count)
+        return prompt, made, self.tokenizer.decode(made, skip_special_tokens=True)
+
     def logprobs(self, ids):
         """Of each token but the first."""
         import torch
@@ -53,4 +61,21 @@ def oracle(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(oracle):
     with in_process(oracle.folder) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def chat_oracle(tmp_path_factory):
+    """A model with a tokenizer like Llama 2's, and a template."""
+    model = write_model(folder := tmp_path_factory.mktemp("chat"))
+    # Random bytes are seldom text, so this model leaves them out.
+    model.lm_head.bias.data[3:259] = -30
+    model.save_pretrained(folder)
+    write_like_llama2(folder, chat_template=TEMPLATE)
+    return Oracle(folder, model)
+
+
+@pytest.fixture(scope="session")
+def chat_server(chat_oracle):
+    with in_process(chat_oracle.folder) as running:
         yield running

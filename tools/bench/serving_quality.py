@@ -1,7 +1,8 @@
-"""pythia-70m in fp32: what int8 costs in perplexity, and lm-evaluation-harness on both backends.
+"""A model in fp32: what int8 costs in perplexity, and lm-evaluation-harness on both backends.
 
-    .venv/bin/python tools/bench/serving_quality.py [LM_EVAL]
+    .venv/bin/python tools/bench/serving_quality.py [int8] [scores=LM_EVAL] [model=NAME]
 
+The model is pythia-70m unless one is named.
 LM_EVAL is the `lm_eval` program of an environment that has `lm-eval[api]`, torch, transformers and
 accelerate. The text is the language reference that ships with Python.
 """
@@ -67,11 +68,11 @@ def write_tasks(folder: Path) -> None:
         (folder / f"{name}.yaml").write_text(yaml.safe_dump(task))
 
 
-def evaluate(folder: Path, backend: str, arguments: str) -> dict[str, float]:
+def evaluate(program: str, folder: Path, backend: str, arguments: str) -> dict[str, float]:
     flags = {"model": backend, "model_args": arguments, "tasks": ",".join(TASKS), "device": "cpu"}
     flags |= {"include_path": folder, "output_path": folder / backend}
     words = [f"--{flag}={value}" for flag, value in flags.items()]
-    subprocess.run([sys.argv[1], *words], stdout=sys.stderr, check=True)
+    subprocess.run([program, *words], stdout=sys.stderr, check=True)
     results = json.loads(next((folder / backend).rglob("results*.json")).read_text())["results"]
     return {
         f"{task}: {metric['metric']}": results[task][f"{metric['metric']},none"]
@@ -80,24 +81,36 @@ def evaluate(folder: Path, backend: str, arguments: str) -> dict[str, float]:
     }
 
 
-def main(folder: Path) -> None:
-    keys = (f"recipe.model={PYTHIA}", "recipe.dtype=fp32", "recipe.slots=4", "recipe.context=512")
+def int8(folder: Path, keys: tuple[str, ...]) -> None:
+    keys += (f"recipe.context={WINDOW}",)
     with command(folder / "int8", *keys, "recipe.quantize=int8") as server:
         narrow = perplexity(server)
     with command(folder / "plain", *keys) as server:
         plain = perplexity(server)
-        header("Tokens", "Perplexity in fp32", "With int8", "Change")
-        row(WINDOW * WINDOWS, f"{plain:.2f}", f"{narrow:.2f}", f"{narrow / plain - 1:+.1%}")
-        if sys.argv[1:]:
-            write_tasks(folder)
-            address = f"base_url={server.url}/v1/completions,model={PYTHIA}"
-            ours = evaluate(folder, "local-completions", address)
-            theirs = evaluate(folder, "hf", f"pretrained={PYTHIA},dtype=float32")
-            header("Score", "local-completions", "hf")
-            for name, score in ours.items():
-                row(name, f"{score:.5g}", f"{theirs[name]:.5g}")
+    header("Tokens", "Perplexity in fp32", "With int8", "Change")
+    row(WINDOW * WINDOWS, f"{plain:.2f}", f"{narrow:.2f}", f"{narrow / plain - 1:+.1%}")
+
+
+def scores(program: str, folder: Path, model: str, keys: tuple[str, ...]) -> None:
+    write_tasks(folder)
+    with command(folder / "scores", *keys, "recipe.context=256") as server:
+        address = f"base_url={server.url}/v1/completions,model={model}"
+        ours = evaluate(program, folder, "local-completions", address)
+    theirs = evaluate(program, folder, "hf", f"pretrained={model},dtype=float32")
+    header("Score", "local-completions", "hf")
+    for name, score in ours.items():
+        row(name, f"{score:.5g}", f"{theirs[name]:.5g}")
+
+
+def main(folder: Path, parts: dict[str, str]) -> None:
+    model = parts.pop("model", PYTHIA)
+    keys = (f"recipe.model={model}", "recipe.dtype=fp32", "recipe.slots=1")
+    if "int8" in parts or not parts:
+        int8(folder, keys)
+    if "scores" in parts:
+        scores(parts["scores"], folder, model, keys)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        main(Path(name))
+        main(Path(name), dict(word.partition("=")[::2] for word in sys.argv[1:]))

@@ -1,10 +1,9 @@
 """The entries of `preflight.services`: what each names, and whether it answers."""
 
 import re
-import socket
 import ssl
 from dataclasses import dataclass, field
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import urlsplit
 
 from harness.errors import ConfigError
 from harness.preflight.facts.network import (
@@ -12,7 +11,6 @@ from harness.preflight.facts.network import (
     Answer,
     Endpoint,
     classify,
-    connect,
     dial,
     parse_endpoint,
 )
@@ -27,14 +25,24 @@ _DEFAULT_PORTS = {
     "mysql": 3306,
     "amqp": 5672,
 }
+# Less than the time that the preflight waits for a service, which includes loading the client.
+_REPLY_S = 0.8 * TIMEOUT_S
+# What we say for each pattern in the class and the message of an error reply.
+_REFUSALS = {
+    r"(?i)^(Moved|Ask|Cluster)|cluster mode": "it is a cluster",
+    r"DB index": "it has no database of that number",
+    r"^NoPermission.* run the '([a-z|]+)' command": r"the ACL denies the command \1",
+    r"^NoPermission|ACL|can't run this command": "the ACL denies a key or a command",
+    r"unknown command .([A-Z]+)": r"it lacks the command \1",
+}
 
 
 @dataclass(frozen=True)
 class Service:
     scheme: str
     endpoint: Endpoint
-    # Redis's AUTH arguments: a password, or a user and a password.
-    credentials: tuple[str, ...] = field(default=(), repr=False)
+    # As it was given, with any password.
+    url: str = field(default="", repr=False)
 
     @property
     def is_redis(self) -> bool:
@@ -71,46 +79,56 @@ def _parse(text: str) -> Service | None:
     cut_short = "@" not in url.netloc and "@" in text and not url.scheme.startswith("http")
     if endpoint is None or cut_short:
         return None
-    password = unquote(url.password or "") or parse_qs(url.query).get("password", [""])[0]
-    credentials = tuple(filter(None, (unquote(url.username or ""), password))) if password else ()
-    return Service(url.scheme, endpoint, credentials)
+    return Service(url.scheme, endpoint, text)
 
 
 def ask(service: Service) -> Answer:
-    if not service.is_redis:
-        return dial(service.endpoint)
+    answer = dial(service.endpoint)
+    return _ping(service) if service.is_redis and answer.is_open else answer
+
+
+def _ping(service: Service) -> Answer:
+    """Use the client that jobs use, so that the URL's options mean the same."""
+    import redis
+    from redis.backoff import NoBackoff
+    from redis.retry import Retry
+
+    patience = {"socket_timeout": _REPLY_S, "socket_connect_timeout": _REPLY_S}
+    url = service.scheme + service.url[len(service.scheme) :]
     try:
-        with connect(service.endpoint) as link:
-            if service.scheme == "redis":
-                return _ping(link, service.credentials)
-            context = ssl.create_default_context()
-            with context.wrap_socket(link, server_hostname=service.endpoint.host) as secured:
-                return _ping(secured, service.credentials)
-    except (OSError, UnicodeError) as error:
-        return classify(error)
-
-
-def _ping(link: socket.socket, credentials: tuple[str, ...]) -> Answer:
-    exchanges: list[tuple[tuple[str, ...], bytes]] = [(("PING",), b"+PONG")]
-    if credentials:
-        exchanges.insert(0, (("AUTH", *credentials), b"+OK"))
-    with link.makefile("rb") as replies:
-        for words, expected in exchanges:
-            try:
-                link.sendall(_encode(words))
-                reply = replies.readline(512).strip()
-            except TimeoutError:
-                return Answer("rejected", f"{words[0]} timed out after {TIMEOUT_S:g} s")
-            except ConnectionError:
-                reply = b""
-            if reply != expected:
-                # Only the error's code: the rest of a reply can repeat the password.
-                code = re.match(rb"-([A-Z]+)\b", reply)
-                said = code[1].decode() if code else "no Redis reply"
-                return Answer("rejected", f"{words[0]} gets {said}")
+        with redis.from_url(url, retry=Retry(NoBackoff(), 0), protocol=2, **patience) as client:
+            client.ping()
+    except (redis.RedisError, OSError) as error:
+        return redis_answer(error)
+    except (TypeError, ValueError, AttributeError):
+        return Answer("rejected", "the client does not take the URL's options")
     return Answer("open", "PING")
 
 
-def _encode(words: tuple[str, ...]) -> bytes:
-    encoded = [word.encode(errors="surrogateescape") for word in words]
-    return b"*%d\r\n" % len(words) + b"".join(b"$%d\r\n%s\r\n" % (len(w), w) for w in encoded)
+def redis_answer(error: Exception) -> Answer:
+    """Describe a failure of the Redis client in our own words: its own can repeat the password."""
+    from redis import exceptions
+
+    cause = error.__cause__ or error.__context__
+    if isinstance(cause, ssl.SSLError):
+        return classify(cause)
+    if isinstance(cause, FileNotFoundError):
+        return Answer("rejected", "a TLS file that the URL names is not there")
+    by_class = {
+        exceptions.AuthenticationError: "AUTH fails",
+        exceptions.ReadOnlyError: "it is a replica",
+        exceptions.OutOfMemoryError: "its memory is full",
+        exceptions.BusyLoadingError: "it is still loading",
+        exceptions.TimeoutError: "its reply timed out",
+    }
+    for kind, detail in by_class.items():
+        if isinstance(error, kind):
+            return Answer("rejected", detail)
+    if not isinstance(error, exceptions.ResponseError):
+        return Answer("rejected", "it gives no Redis reply")
+    said = f"{type(error).__name__} {error}"
+    for pattern, detail in _REFUSALS.items():
+        if found := re.search(pattern, said):
+            return Answer("rejected", found.expand(detail))
+    code = re.match(r"[A-Z]{3,}\b", str(error))
+    return Answer("rejected", f"a command gets {code[0] if code else 'an error'}")

@@ -1,15 +1,19 @@
 """Everything between the protocols and the engine: admission, the queue, and the open requests."""
 
 import asyncio
-from functools import partial
+from pathlib import Path
 
 from harness.config.serve import ServeConfig
+from harness.console import warn
+from harness.errors import InputError
+from harness.models.tokenizer import load_tokenizer
 from harness.serving.front.completion import Completion
 from harness.serving.front.dispatcher import Dispatcher
+from harness.serving.front.encoder import Encoder
 from harness.serving.front.metrics import Metrics
 from harness.serving.front.queues.base import EmbeddedQueue, Queue
 from harness.serving.front.request import ModelInfo, Request, ServingError, invalid
-from harness.serving.front.text import load_tokenizer
+from harness.serving.front.template import TEMPLATE_FILE, ChatTemplate, load_template
 
 _SHUTTING_DOWN = "The server is shutting down."
 
@@ -21,6 +25,8 @@ class Front:
         self.config = config
         self.model = model
         self.tokenizer = load_tokenizer(model.folder)
+        self.encoder = Encoder(self.tokenizer, model.context)
+        self.template, self.why_no_chat = _open_template(model)
         self.dispatcher = Dispatcher(model.slots)
         self.queue = _open_queue(config, model, self.dispatcher)
         self.draining = False
@@ -37,12 +43,21 @@ class Front:
             return _SHUTTING_DOWN
         return self.queue.unavailable if self.dispatcher.ready else "The engine is starting."
 
+    @property
+    def state(self) -> str:
+        """Say in one word what the server is doing, for the page."""
+        if self.draining:
+            return "stopping"
+        if not self.dispatcher.ready:
+            return "restarting" if self.dispatcher.has_served else "loading"
+        return "no_queue" if self.queue.unavailable else "ready"
+
     async def encode(self, texts: list[str], special: bool = False) -> list[list[int]]:
-        """Tokenize on a thread, because a long text would hold up every stream."""
-        if not texts:
-            return []
-        encode = partial(self.tokenizer.encode_batch_fast, add_special_tokens=special)
-        return await asyncio.to_thread(lambda: [encoding.ids for encoding in encode(texts)])
+        """Tokenize texts of any length. `encoder.prompts` is for those that must fit the model."""
+        ids = self.encoder.ids
+        return await self.encoder.run(
+            sum(map(len, texts)), lambda: [ids(t, special) for t in texts]
+        )
 
     def check_size(self, sequences: int) -> None:
         if sequences > self.queue.capacity:
@@ -76,6 +91,18 @@ class Front:
         if completion in self.open:
             self.open.remove(completion)
             self.metrics.ended(completion)
+
+
+def _open_template(model: ModelInfo) -> tuple[ChatTemplate | None, str]:
+    """Return the template, and what to tell a client if there is none."""
+    try:
+        return load_template(Path(model.folder)), (
+            f"{model.name} has no chat template. Use /v1/completions, serve a model that was "
+            f"tuned for chat, or put a {TEMPLATE_FILE} in the model's folder."
+        )
+    except InputError as error:
+        warn(f"{error.message}\nChat requests are refused. The other routes work.")
+        return None, error.message
 
 
 def _open_queue(config: ServeConfig, model: ModelInfo, dispatcher: Dispatcher) -> Queue:

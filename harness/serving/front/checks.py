@@ -1,7 +1,10 @@
 """What a server needs of its host, checked before a weight is read."""
 
+import asyncio
 import errno
+import secrets
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
 
 from harness.config.job import JobConfig
@@ -9,8 +12,8 @@ from harness.config.serve import ServeConfig
 from harness.errors import ConfigError
 from harness.findings import Finding
 from harness.preflight.checks.services import remedy
-from harness.preflight.facts.network import Endpoint, find_listeners
-from harness.preflight.facts.services import ask, parse_services
+from harness.preflight.facts.network import Answer, Endpoint, find_listeners
+from harness.preflight.facts.services import ask, parse_services, redis_answer
 
 
 def check_serve(config: JobConfig) -> list[Finding]:
@@ -81,6 +84,10 @@ def _queue(serve: ServeConfig) -> Finding:
         ) from None
     answer = ask(service)
     if answer.is_open:
+        # On a thread, since a notebook's own has an event loop already.
+        with ThreadPoolExecutor(1) as thread:
+            answer = thread.submit(asyncio.run, _rehearse_queue(serve.queue)).result()
+    if answer.is_open:
         return Finding("services.queue", "ok", f"{service} {answer}")
     fix = remedy(service.endpoint, answer)
     if answer.state == "refused":
@@ -90,3 +97,18 @@ def _queue(serve: ServeConfig) -> Finding:
         )
     why = "serve.queue shares the work through it."
     return Finding("services.queue", "fail", f"{service} {answer}", why, fix)
+
+
+async def _rehearse_queue(url: str) -> Answer:
+    from redis.exceptions import RedisError
+
+    from harness.serving.front.queues.streams import Streams
+
+    streams = Streams(url, f"preflight-{secrets.token_hex(4)}", claim_s=10)
+    try:
+        await streams.rehearse()
+    except (RedisError, OSError) as error:
+        return redis_answer(error)
+    finally:
+        await streams.close()
+    return Answer("open", "every command of the queue")

@@ -18,6 +18,8 @@ from harness.serving.wire import Beam, Submit, Token, Update
 
 # Below this, dividing by the temperature overflows, and the choice is greedy in any case.
 _COLDEST = 1e-5
+# So many of a prompt's last tokens show whether it has text, or only a start token.
+_LOOKED_BACK = 8
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ class Choice:
         self.text = ""
         self.finish: str | None = None
         self._decoded = 0
-        self._decoder = Decoder(tokenizer)
+        continues = request.continues and bool(tokenizer.decode(self.prompt[-_LOOKED_BACK:]))
+        self._decoder = Decoder(tokenizer, continues=continues)
         self._filter = StopFilter(request.stop, request.keep_stop)
 
     @property
@@ -91,6 +94,8 @@ class Completion:
         self.error: ServingError | None = None
         self.started = time.monotonic()
         self.first_token_at: float | None = None
+        # For each sequence that has begun: its prompt's tokens, and those in the prefix cache.
+        self.lookups: dict[int, tuple[int, int]] = {}
         self._cancel = cancel
         self._deltas: asyncio.Queue[Delta | None] = asyncio.Queue()
         seed = secrets.randbits(63) if request.seed is None else request.seed % 2**64
@@ -109,6 +114,12 @@ class Completion:
     @property
     def prompt_tokens(self) -> int:
         return sum(map(len, self.request.prompts))
+
+    @property
+    def cached_tokens(self) -> int:
+        """Count a prompt once, as `prompt_tokens` does, however many samples it has."""
+        samples = self.request.samples
+        return sum(found for number, (_, found) in self.lookups.items() if number % samples == 0)
 
     @property
     def new_tokens(self) -> int:
@@ -168,6 +179,8 @@ class Completion:
         if update.finish == "error":
             self.end(ServingError(500, update.error))
             return
+        if update.cached is not None:
+            self.lookups.setdefault(number, (len(choices[0].prompt), update.cached))
         if update.prompt is not None:
             for choice in choices:
                 choice.prompt_tokens = [Token(id=choice.prompt[0]), *update.prompt]

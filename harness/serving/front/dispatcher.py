@@ -53,6 +53,7 @@ class Dispatcher:
     def __init__(self, slots: int) -> None:
         self.slots = slots
         self.on_change: Callable[[], None] = lambda: None
+        self.has_served = False
         self._send: Callable[[Order], None] | None = None
         self._ids = count(1)
         # An ordered set.
@@ -84,7 +85,7 @@ class Dispatcher:
         self._feed()
 
     def engine_up(self, send: Callable[[Order], None]) -> None:
-        self._send = send
+        self._send, self.has_served = send, True
         self._feed()
 
     def engine_down(self, suspicious: bool) -> None:

@@ -27,6 +27,10 @@ class Metrics:
         self.late_compiles = Gauge("compiles_after_warmup", "Compiles after warm-up", **own)
         self._requests = Counter("requests", "Admitted requests, by end", ["outcome"], **own)
         self._tokens = Counter("tokens", "Tokens of ended requests", ["kind"], **own)
+        self._prefix_queries = Counter("prefix_query_tokens", "Prompt tokens looked up", **own)
+        self._prefix_hits = Counter("prefix_hit_tokens", "Those found in the prefix cache", **own)
+        self._prefix_rate = Gauge("prefix_hit_rate", "Their share since the start", **own)
+        self._looked_up = self._found = 0
         timed = {"buckets": _BUCKETS_S, **own}
         self._histograms = {
             "latency": Histogram("request_seconds", "From admission to the last token", **timed),
@@ -55,6 +59,11 @@ class Metrics:
         for kind, count in tokens.items():
             self._tokens.labels(kind).inc(count)
             self._totals[f"{kind}_tokens"] += count
+        for looked_up, found in completion.lookups.values():
+            self._prefix_queries.inc(looked_up)
+            self._prefix_hits.inc(found)
+            self._looked_up, self._found = self._looked_up + looked_up, self._found + found
+            self._prefix_rate.set(self._found / self._looked_up)
         if completion.finished:
             for name, at in (("latency", now), ("first_token", completion.first_token_at or now)):
                 self._histograms[name].observe(at - completion.started)

@@ -8,6 +8,8 @@ from harness.serving.wire import Sampling
 MOST_STOPS = 64
 LONGEST_STOP = 256
 MOST_BAD_WORDS = 1024
+# Past these, a penalised logit can leave the range of a float.
+_PENALTIES = (1e-6, 1e6)
 
 
 class ServingError(Exception):
@@ -87,6 +89,8 @@ class Request:
     logprobs: int | None = None
     prompt_logprobs: bool = False
     stream: bool = False
+    # The reply goes on from the prompt's text. A chat's reply is a text of its own.
+    continues: bool = True
 
     @property
     def samples(self) -> int:
@@ -103,6 +107,12 @@ class Request:
             raise invalid("There is no prompt: the list is empty.", "prompt")
         for prompt in self.prompts:
             self._check_prompt(prompt, model)
+        penalty, (least, most) = self.sampling.repetition_penalty, _PENALTIES
+        if not least <= penalty <= most:
+            raise invalid(
+                f"The repetition penalty is {penalty:g}, outside {least:g} to {most:g}. 1 is off.",
+                "repetition_penalty",
+            )
         self._check_choices(model)
         self._check_words(model)
 

@@ -8,8 +8,8 @@ from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-from harness.errors import WrongResultError
-from harness.serving.front.dispatcher import Sequence
+from harness.errors import WorkerError, WrongResultError
+from harness.serving.front.dispatcher import KILLED_TWICE, Sequence
 from harness.serving.front.server import Server
 from harness.serving.wire import Reference, Update
 
@@ -43,7 +43,7 @@ def _check(server: Server) -> list[list[int]]:
     rounds = [("alone", list(map(ask, lengths)))]
     with ThreadPoolExecutor(len(lengths)) as clients:
         rounds += [("in a batch", list(clients.map(ask, lengths))) for _ in range(_BATCHED_ROUNDS)]
-    text = server.front.tokenizer.encode(_TEXT, add_special_tokens=False).ids
+    text = server.front.tokenizer.encode(_TEXT).ids
     expected = [_reference(server, text[-length:], count) for length in lengths]
     for how, replies in rounds:
         for length, got, wanted in zip(lengths, replies, expected, strict=True):
@@ -67,14 +67,25 @@ def _ask(server: Server, count: int, length: int) -> list[int]:
         connection.request("POST", "/generate", body, headers)
         reply = json.load(connection.getresponse())
     if "error" in reply:
-        raise WrongResultError(f"The self-check's request failed: {reply['error']}", phase="serve")
+        # Logits that are not finite are a wrong result. A request that was not run is none.
+        computed = reply["error_type"] == "generation" and reply["error"] != KILLED_TWICE
+        failure = WrongResultError if computed else WorkerError
+        raise failure(f"The self-check's request failed: {reply['error']}", phase="serve")
     return [token["id"] for token in reply["details"]["tokens"]]
 
 
 def _reference(server: Server, prompt: list[int], count: int) -> list[int]:
-    answer: Future[Update] = Future()
-    sequence = Sequence(Reference(id=0, prompt=prompt, max_new_tokens=count), answer.set_result)
-    server.call(server.front.dispatcher.add, sequence)
-    tokens = [token.id for token in answer.result().tokens]
-    ends = [at + 1 for at, token in enumerate(tokens) if token in server.front.model.eos_ids]
-    return tokens[: min(ends, default=count)]
+    """Ask for a token at a time, so that a slow reference is not taken for a hang."""
+    tokens: list[int] = []
+    while len(tokens) < count and not set(tokens[-1:]) & set(server.front.model.eos_ids):
+        answer: Future[Update] = Future()
+        order = Reference(id=0, prompt=prompt + tokens, max_new_tokens=1)
+        server.call(server.front.dispatcher.add, Sequence(order, answer.set_result))
+        if (update := answer.result()).finish == "error":
+            raise WorkerError(
+                f"Eager PyTorch gave no reference, so the self-check has no verdict. {update.error}"
+                "\nThe log has the cause. If a token took too long, raise watchdog.step_s.",
+                phase="serve",
+            )
+        tokens += [token.id for token in update.tokens]
+    return tokens

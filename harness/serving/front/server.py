@@ -12,6 +12,12 @@ import uvicorn
 
 from harness.preflight.facts.network import Endpoint
 from harness.serving.front.admission import Front
+from harness.serving.front.connections import (
+    ACCEPTED_AT_ONCE,
+    LongBacklogServer,
+    bounded_protocol,
+    most_connections,
+)
 from harness.serving.front.http.app import create_app
 
 # For the last replies to reach clients that are still reading.
@@ -32,9 +38,13 @@ class Server:
         self._bug: BaseException | None = None
         run = partial(self._guarded, lambda: self._loop.run_until_complete(self._serve()))
         self._thread = threading.Thread(target=run, name="http", daemon=True)
-        self._uvicorn = uvicorn.Server(
+        # A client that reads nothing of its reply for so long is dropped, with what waits for it.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _KEEP_ALIVE_S)
+        self._uvicorn = LongBacklogServer(
             uvicorn.Config(
                 create_app(front),
+                http=bounded_protocol(most_connections(front.queue.capacity)),
+                backlog=ACCEPTED_AT_ONCE,
                 lifespan="off",
                 ws="none",
                 log_config=None,

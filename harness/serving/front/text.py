@@ -1,50 +1,74 @@
 """From tokens to text, a piece at a time: whole characters only, and stop strings."""
 
-from pathlib import Path
+import re
+from functools import lru_cache
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers import Tokenizer, pre_tokenizers
 
-from harness.errors import InputError
-
-
-def load_tokenizer(folder: str) -> Tokenizer:
-    path = Path(folder, "tokenizer.json")
-    try:
-        tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"{path} is not a usable tokenizer: {error}. Fetch it again.") from error
-    # A tokenizer that was saved after training may still cut and pad to that run's length.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
+_REPLACEMENT = "\ufffd"
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
+_ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
+_PRINTABLE = [ord(letter) for letter in _ALPHABET if ord(letter) < 256]
+_BYTES = dict(zip(_ALPHABET, _PRINTABLE + sorted({*range(256)} - {*_PRINTABLE}), strict=True))
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """Decode one token alone, so a part of a character reads U+FFFD."""
-    return tokenizer.decode([token], skip_special_tokens=False)
+    """Decode one token as it reads inside a text. A part of a character reads U+FFFD."""
+    return _inside_a_text(tokenizer, [token], skip_special=False)
+
+
+def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """Return a token's UTF-8, which may be a part of a character."""
+    text, piece = token_text(tokenizer, token), tokenizer.id_to_token(token)
+    if _REPLACEMENT not in text or _REPLACEMENT in piece:
+        return text.encode()
+    if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+        return bytes.fromhex(byte[1])
+    return bytes(_BYTES[letter] for letter in piece)
+
+
+def _inside_a_text(tokenizer: Tokenizer, ids: list[int], skip_special: bool) -> str:
+    """Decode after a letter, because SentencePiece drops the space at the start of a text."""
+    letter, length = _letter(tokenizer)
+    return tokenizer.decode([*letter, *ids], skip_special)[length:]
+
+
+@lru_cache(maxsize=4)
+def _letter(tokenizer: Tokenizer) -> tuple[list[int], int]:
+    ids = tokenizer.encode("a", add_special_tokens=False).ids
+    return ids, len(tokenizer.decode(ids))
 
 
 class Decoder:
-    """The pieces that `add` and `flush` return add up to the text of all the tokens."""
+    """The pieces that `add` and `flush` return add up to the text of all the tokens.
 
-    def __init__(self, tokenizer: Tokenizer, skip_special: bool = True) -> None:
+    The library's `DecodeStream` raises when a stray byte token follows one that was text.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, skip_special: bool = True, continues: bool = False
+    ) -> None:
+        """`continues` says that text comes before the first token, which then keeps its space."""
         self._tokenizer = tokenizer
         self._skip_special = skip_special
-        self._stream = DecodeStream(skip_special_tokens=skip_special)
-        self._ids: list[int] = []
-        self._given = 0
+        self._continues = continues
+        self._held: list[int] = []
 
     def add(self, token: int) -> str:
         """Return a token's new text, which is empty while a character is incomplete."""
-        self._ids.append(token)
-        piece = self._stream.step(self._tokenizer, token) or ""
-        self._given += len(piece)
-        return piece
+        self._held.append(token)
+        text = _inside_a_text(self._tokenizer, self._held, self._skip_special)
+        return "" if text.endswith(_REPLACEMENT) else self._give(text)
 
     def flush(self) -> str:
         """Return the bytes of a character that was never completed, as U+FFFD."""
-        return self._tokenizer.decode(self._ids, self._skip_special)[self._given :]
+        return self._give(_inside_a_text(self._tokenizer, self._held, self._skip_special))
+
+    def _give(self, text: str) -> str:
+        if text and not self._continues:
+            text, self._continues = self._tokenizer.decode(self._held, self._skip_special), True
+        self._held = []
+        return text
 
 
 class StopFilter:

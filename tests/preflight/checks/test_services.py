@@ -1,32 +1,17 @@
-import socketserver
-import threading
+import subprocess
 
 import pytest
 
 from harness.errors import ConfigError
-from harness.preflight.facts.services import parse_services
+from harness.preflight.facts.services import ask, parse_services
+from tests.servers import Redis
+from tests.support import require_program
 
 
 @pytest.fixture
-def redis(machine):
-    """The port of a server that speaks as much of Redis's protocol as AUTH and PING need."""
-
-    class Handler(socketserver.StreamRequestHandler):
-        def handle(self):
-            allowed = False
-            while header := self.rfile.readline():
-                lines = [self.rfile.readline().strip() for _ in range(2 * int(header[1:]))]
-                command, *arguments = lines[1::2]
-                if command == b"AUTH":
-                    allowed = arguments[-1] == b"s3cr/t"
-                    self.wfile.write(b"+OK\r\n" if allowed else b"-WRONGPASS %s\r\n" % lines[-1])
-                else:
-                    self.wfile.write(b"+PONG\r\n" if allowed else b"-NOAUTH required\r\n")
-
-    server = machine.enter_context(socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler))
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    machine.callback(server.shutdown)
-    return server.server_address[1]
+def redis():
+    with Redis("--requirepass", "s3cr/t") as server:
+        yield server.port
 
 
 def test_every_outcome_is_told_apart(machine, redis):
@@ -37,8 +22,9 @@ def test_every_outcome_is_told_apart(machine, redis):
         f"127.0.0.1:{machine.black_hole()}": ("fail", "timed out"),
         "a..b:80": ("fail", "unresolved"),
         f"redis://:s3cr%2Ft@127.0.0.1:{redis}/0": ("ok", "answers PING"),
-        f"redis://me:hunter2@127.0.0.1:{redis}": ("fail", "AUTH gets WRONGPASS"),
-        f"redis://127.0.0.1:{redis}": ("fail", "PING gets NOAUTH"),
+        f"redis://me:hunter2@127.0.0.1:{redis}": ("fail", "AUTH fails"),
+        f"redis://127.0.0.1:{redis}": ("fail", "AUTH fails"),
+        f"redis://127.0.0.1:{redis}?pasword=hunter2": ("fail", "the URL's options"),
         f"redis://127.0.0.1:{machine.listener()}": ("fail", "timed out"),
     }
     verdict = machine.examine({"preflight.services": list(expected)})
@@ -49,6 +35,21 @@ def test_every_outcome_is_told_apart(machine, redis):
         assert (finding.status, words in finding.found) == (status, True), finding
     assert "hunter2" not in str(findings)
     assert "s3cr" not in str(findings)
+
+
+def test_the_options_of_a_tls_url_are_honoured(tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    flags = "req -x509 -nodes -subj /CN=redis -addext subjectAltName=IP:127.0.0.1 -newkey rsa:2048"
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run([require_program("openssl"), *flags.split(), *files], check=True)
+    flags = ["--port", "0", "--tls-port", "{port}", "--tls-auth-clients", "no"]
+    with Redis(*flags, "--tls-key-file", str(key), "--tls-cert-file", str(certificate)) as server:
+        url = f"rediss://127.0.0.1:{server.port}"
+        urls = [f"{url}?ssl_ca_certs={certificate}", url, f"{url}?ssl_ca_certs={tmp_path}/absent"]
+        trusted, unknown, absent = map(ask, parse_services([*urls]))
+    assert trusted.is_open
+    assert unknown.detail == "TLS fails (CERTIFICATE_VERIFY_FAILED)"
+    assert "is not there" in absent.detail
 
 
 @pytest.mark.parametrize(

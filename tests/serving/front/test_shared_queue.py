@@ -1,11 +1,18 @@
 """Several servers on a real Redis."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import redis
 
+from harness.config.compose import compose
+from harness.config.job import JobConfig
+from harness.serving.front.checks import check_serve
+from harness.serving.front.queues.identity import queue_name
+from tests.language_models import write_model
 from tests.servers import Redis, command, in_process
 from tests.support import eventually
 
@@ -91,3 +98,42 @@ def test_the_queue_is_bounded_holds_json_and_expires(oracle, store):
             assert all(client.pttl(key) > 0 for key in client.scan_iter())
         assert all(isinstance(reply.result(), str) for reply in replies)
         assert client.xlen(work) == 0
+
+
+def test_only_the_same_weights_share_a_queue_whatever_their_name(server, oracle, tmp_path):
+    model = server.server.front.model
+    copy = shutil.copytree(oracle.folder, tmp_path / "copy")
+    tuned = write_model(tmp_path / oracle.folder.name)
+    tuned.lm_head.bias.data[5] += 1
+    tuned.save_pretrained(tmp_path / oracle.folder.name)
+    assert queue_name(replace(model, folder=str(copy), name="copy")) == queue_name(model)
+    assert queue_name(replace(model, folder=str(tmp_path / oracle.folder.name))) != queue_name(
+        model
+    )
+
+
+ADVISED = "~xla-harness:* +@read +@write +@scripting +@transaction +@connection"
+
+
+@pytest.mark.parametrize(
+    ("flags", "path", "found", "fix"),
+    [
+        (f"--user default on nopass {ADVISED}", "/1", "answers every command", ""),
+        ("--user default on nopass ~* +@all -@scripting", "", "denies the command eval", ADVISED),
+        ("--user default on nopass ~* +@all -xclaim", "", "the ACL denies", ADVISED),
+        ("--user default on nopass ~other:* +@all", "", "the ACL denies a key", ADVISED),
+        ("--replicaof 127.0.0.1 {port}", "", "it is a replica", "primary"),
+        ("--cluster-enabled yes --cluster-port {spare}", "", "it is a cluster", "without cluster"),
+        ("--maxmemory 1", "", "its memory is full", "maxmemory"),
+        ("", "/99", "no database of that number", "/0"),
+    ],
+)
+def test_the_preflight_refuses_a_redis_that_could_not_serve(tmp_path, flags, path, found, fix):
+    flags = flags.replace("{spare}", str(Redis().port)).split()
+    with Redis("--dir", str(tmp_path), *flags) as store:
+        keys = ["recipe=gptj", "serve.port=0", f"serve.queue={store.url}{path}"]
+        *_, finding = check_serve(compose("config", JobConfig, keys))
+        assert (finding.status, found in finding.found) == ("fail" if fix else "ok", True), finding
+        assert fix in finding.fix
+        if not fix:
+            assert redis.from_url(store.url + path).dbsize() == 0

@@ -4,13 +4,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.serving.front.text import Decoder, StopFilter, load_tokenizer
+from harness.models.tokenizer import load_tokenizer
+from harness.serving.front.text import Decoder, StopFilter, token_bytes
 from tests.language_models import TOKENIZER_IDS, write_tokenizer
+from tests.tokenizer_files import write_like_llama2
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     write_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"))
+    return load_tokenizer(folder)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    write_like_llama2(folder := tmp_path_factory.mktemp("sentencepiece"))
     return load_tokenizer(folder)
 
 
@@ -61,3 +69,25 @@ def test_a_character_over_several_tokens_comes_whole(tokenizer):
 def test_pieces_add_up_to_the_text_of_any_tokens(tokenizer, ids):
     decoder = Decoder(tokenizer)
     assert "".join(map(decoder.add, ids)) + decoder.flush() == tokenizer.decode(ids)
+
+
+@given(st.lists(st.sampled_from([" the", " Paris", " ", "\n", "is", "🤗", "</s>"]), max_size=8))
+def test_sentencepiece_keeps_every_space_but_that_before_a_text(sentencepiece, words):
+    ids = sentencepiece.encode("".join(words)).ids
+    alone, going_on = Decoder(sentencepiece), Decoder(sentencepiece, continues=True)
+    assert "".join(map(alone.add, ids)) == sentencepiece.decode(ids)
+    before = sentencepiece.encode("Rome").ids
+    assert "Rome" + "".join(map(going_on.add, ids)) == sentencepiece.decode(before + ids)
+
+
+def test_a_stray_byte_spoils_no_text_before_it(sentencepiece):
+    decoder = Decoder(sentencepiece)
+    ids = map(sentencepiece.token_to_id, ["<0x0A>", "<0xF0>", "▁the"])
+    assert list(map(decoder.add, ids)) == ["\n", "", "\ufffd the"]
+
+
+def test_the_bytes_of_tokens_add_up_to_the_text(tokenizer, sentencepiece):
+    text = " the 🤗 \x7f\xad 한 \ufffd capital"
+    for one in (tokenizer, sentencepiece):
+        ids = one.encode(text, add_special_tokens=False).ids
+        assert b"".join(token_bytes(one, token) for token in ids) == text.encode()

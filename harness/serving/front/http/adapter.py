@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -18,6 +18,9 @@ AboveZero = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+_Item = TypeVar("_Item")
+# Only the first error is shown, and describing half a million of them would take seconds.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 MOST_CHOICES = 128
 MOST_CANDIDATES = 20
@@ -38,11 +41,16 @@ class Body(BaseModel):
     def _without_what_asks_for_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        return {
-            key: value
-            for key, value in given.items()
-            if key in cls.nullable or value not in (None, cls.unimplemented.get(key))
-        }
+        fields, kept, has_unknown = cls.model_fields, {}, False
+        for key, value in given.items():
+            if key not in cls.nullable and value in (None, cls.unimplemented.get(key)):
+                continue
+            if key not in fields and cls.model_config["extra"] == "forbid":
+                if has_unknown:  # one is enough for the refusal
+                    continue
+                has_unknown = True
+            kept[key] = value
+        return kept
 
 
 def listed(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The application: every protocol's routes, the page and the metrics, behind the middleware."""
 
+import reprlib
 from importlib.resources import files
 from typing import NoReturn
 
@@ -12,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from harness import __version__
 from harness.serving.front.admission import Front
-from harness.serving.front.http import fauxpilot, jaxseq, openai, tgi
+from harness.serving.front.http import chat, fauxpilot, jaxseq, openai, tgi
 from harness.serving.front.http.middleware import GuardMiddleware, HttpProtocol
 from harness.serving.front.request import ServingError, invalid
 
@@ -23,6 +24,7 @@ _OWN_ORIGIN_ONLY = (
 _MOST_SHOWN = 60
 _PROTOCOLS = (
     HttpProtocol("openai", openai.routes, openai.error),
+    HttpProtocol("openai", chat.routes, openai.error),
     HttpProtocol("tgi", tgi.routes, tgi.error),
     HttpProtocol("fauxpilot", fauxpilot.routes, openai.error),
     HttpProtocol("jaxseq", jaxseq.routes, jaxseq.error),
@@ -56,6 +58,11 @@ def _routes(front: Front) -> APIRouter:
         """200 for as long as the server runs, also while its engine restarts."""
         return Response()
 
+    @router.get("/state")
+    async def state() -> dict[str, str]:
+        """`loading`, `ready`, `restarting`, `no_queue` or `stopping`."""
+        return {"state": front.state}
+
     @router.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(front.metrics.registry), media_type=CONTENT_TYPE_LATEST)
@@ -64,14 +71,15 @@ def _routes(front: Front) -> APIRouter:
 
 
 async def _refuse_body(request: Request, error: RequestValidationError) -> NoReturn:
-    problem = error.errors()[0]
+    # A key that is not supported often explains the other errors, as `tool_calls` does.
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     name = _short(".".join(map(str, problem["loc"][1:])))
     if problem["type"] == "extra_forbidden":
         raise invalid(f"{name} is not supported by this server. Leave it out.", name)
     if problem["type"] == "missing":
         raise invalid(f"{name} is required.", name)
     rule = problem["msg"].removeprefix("Value error, ")
-    raise invalid(f"{name} is {_short(repr(problem['input']))}. {rule}.", name)
+    raise invalid(f"{name} is {_short(reprlib.repr(problem['input']))}. {rule}.", name)
 
 
 async def _refuse_route(request: Request, error: HTTPException) -> NoReturn:

@@ -15,6 +15,7 @@ from harness.serving.front.http.adapter import (
     MOST_CHOICES,
     AboveZero,
     Body,
+    Items,
     Json,
     Natural,
     Positive,
@@ -40,8 +41,8 @@ class GenerationKeys(Body):
     num_beams: Positive = 1
     length_penalty: float = 1.0
     num_return_sequences: int = Field(1, ge=1, le=MOST_CHOICES)
-    bad_words_ids: list[list[Natural]] = Field([], max_length=MOST_BAD_WORDS)
-    eos_token_id: Annotated[list[Natural], BeforeValidator(listed)] = Field(
+    bad_words_ids: Items[Items[Natural]] = Field([], max_length=MOST_BAD_WORDS)
+    eos_token_id: Annotated[Items[Natural], BeforeValidator(listed)] = Field(
         [], max_length=MOST_STOPS, description="Default: the model's"
     )
     pad_token_id: Natural = Field(0, description="Replies are never padded")
@@ -50,7 +51,7 @@ class GenerationKeys(Body):
 
 
 class JaxSeqGenerateBody(Body):
-    in_strs: list[str]
+    in_strs: Items[str]
     max_input_length: Positive | None = Field(None, description="Keep so many tokens of each end")
     rng: Seed | None = None
     generation_kwargs: GenerationKeys = GenerationKeys()
@@ -58,8 +59,8 @@ class JaxSeqGenerateBody(Body):
 
 
 class LogProbsBody(Body):
-    in_strs: list[str]
-    out_strs: list[str]
+    in_strs: Items[str]
+    out_strs: Items[str]
     max_input_length: Positive | None = None
     max_output_length: Positive | None = None
 
@@ -103,7 +104,7 @@ def routes(front: Front) -> APIRouter:
         if len(body.in_strs) != len(body.out_strs):
             raise invalid(f"in_strs has {len(body.in_strs)} texts, out_strs {len(body.out_strs)}.")
         inputs = await _prompts(front, body.in_strs, body.max_input_length)
-        outputs = [ids[: body.max_output_length] for ids in await front.encode(body.out_strs)]
+        outputs = await front.encoder.prompts(body.out_strs, False, first=body.max_output_length)
         if not all(inputs):
             raise invalid("One of in_strs is empty, and this model has no start token.")
         joined = [before + after for before, after in zip(inputs, outputs, strict=True)]
@@ -121,7 +122,8 @@ def _success(data: object) -> Json:
 
 async def _prompts(front: Front, texts: list[str], longest: int | None) -> list[list[int]]:
     front.check_size(len(texts))
-    return [(front.model.start_ids + ids)[-(longest or 0) :] for ids in await front.encode(texts)]
+    prompts = await front.encoder.prompts(texts, special=False, last=longest)
+    return [(front.model.start_ids + ids)[-(longest or 0) :] for ids in prompts]
 
 
 async def _request(front: Front, body: JaxSeqGenerateBody) -> Request:

@@ -1,9 +1,10 @@
-"""What every request passes first: the key, the size limit, and the choice of protocol."""
+"""What every request passes first: the key, the limits on bodies, and the choice of protocol."""
 
 import asyncio
 import codecs
 import secrets
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter
@@ -16,13 +17,20 @@ from harness.serving.front.admission import Front
 from harness.serving.front.request import ServingError, invalid
 
 # Probes and browsers send no key, and these tell nothing about the model.
-_PUBLIC = ("/", "/health", "/live", "/ping", "/docs", "/openapi.json")
+_PUBLIC = ("/", "/health", "/live", "/state", "/ping", "/docs", "/openapi.json")
 # Two protocols each claim these paths. A body with this key goes to the second one's own path.
 _SHARED_PATHS = {
     "/generate": ("in_strs", "/jaxseq/generate"),
     "/tokenize": ("prompt", "/v1/tokenize"),
 }
+# A body up to this size is always read. The bound on connections bounds all of those together.
+_SMALL_BYTES = 16_384
+# What the larger ones of all open requests may add up to, in `serve.max_body_bytes`.
+_HELD_BODIES = 16
+# How long a client may pause within a body.
+_PAUSE_S = 30
 _HEADERS = {
+    408: {"Connection": "close"},
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "5"},
@@ -46,6 +54,7 @@ class GuardMiddleware:
         self._responses = front.metrics.responses
         self._protocols = protocols
         self._default = default
+        self._held_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
@@ -55,12 +64,13 @@ class GuardMiddleware:
 
         try:
             self._check_key(scope)
-            body = await self._read(scope, receive)
-            if body is None:
-                return
-            if scope["method"] == "POST":
-                _route(scope, _parse(body))
-            await self._answer(scope, body, receive, counted)
+            with ExitStack() as held:
+                body = await self._read(scope, receive, held)
+                if body is None:
+                    return
+                if scope["method"] == "POST":
+                    _route(scope, _parse(body))
+                await self._answer(scope, body, receive, counted)
         except ServingError as error:
             status, content = self._protocol(scope).error(error)
             await JSONResponse(content, status, _HEADERS.get(status))(scope, receive, counted)
@@ -74,25 +84,44 @@ class GuardMiddleware:
             return
         scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
         matches = secrets.compare_digest(given.strip().encode(), key.get_secret_value().encode())
-        if scheme.lower() != "bearer" or not matches:
+        if scheme.lower() != "bearer" or not given.strip():
             raise ServingError(401, "This server needs its key: `Authorization: Bearer KEY`.")
+        if not matches:
+            raise ServingError(401, "The API key is wrong.")
 
-    async def _read(self, scope: Scope, receive: Receive) -> bytes | None:
-        """Return the body, or None if the client has left."""
+    async def _read(self, scope: Scope, receive: Receive, held: ExitStack) -> bytes | None:
+        """Return the body, or None if the client has left. It counts until `held` closes."""
         limit, body = self._config.max_body_bytes, bytearray()
         size = int(Headers(scope=scope).get("content-length", 0))
         while size <= limit:
-            message = await receive()
+            try:
+                message = await asyncio.wait_for(receive(), _PAUSE_S)
+            except asyncio.TimeoutError:
+                raise ServingError(408, f"No more of the body came for {_PAUSE_S} s.") from None
             if message["type"] == "http.disconnect":
                 return None
             body += message.get("body", b"")
             size = len(body)
+            if _SMALL_BYTES < size <= limit:
+                held.close()
+                self._hold(size)
+                held.callback(self._hold, -size)
             if size <= limit and not message.get("more_body"):
                 return bytes(body)
         raise ServingError(
             413,
             f"The body has at least {size} bytes, and the limit is serve.max_body_bytes={limit}.",
         )
+
+    def _hold(self, size: int) -> None:
+        most = _HELD_BODIES * self._config.max_body_bytes
+        if self._held_bytes + size > most:
+            raise ServingError(
+                429,
+                f"The open requests have {self._held_bytes} bytes of bodies, and the limit is "
+                f"{_HELD_BODIES} times serve.max_body_bytes. Try again shortly.",
+            )
+        self._held_bytes += size
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """Answer in a task that ends when the client leaves, which frees its slots."""

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Response
@@ -16,6 +16,7 @@ from harness.serving.front.http.adapter import (
     MOST_CHOICES,
     AboveZero,
     Body,
+    Items,
     Json,
     Natural,
     Penalty,
@@ -26,36 +27,42 @@ from harness.serving.front.http.adapter import (
     event_stream,
     listed,
 )
-from harness.serving.front.request import MOST_BAD_WORDS, MOST_STOPS, Request, ServingError, invalid
+from harness.serving.front.request import (
+    LONGEST_STOP,
+    MOST_BAD_WORDS,
+    MOST_STOPS,
+    Request,
+    ServingError,
+    invalid,
+)
 from harness.serving.front.text import Decoder, token_text
 from harness.serving.wire import MOST_ALTERNATIVES, Sampling, Token
 
 _Id = Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")]
-Stops = Annotated[list[str], BeforeValidator(listed), Field(max_length=MOST_STOPS)]
+_Word = Annotated[str, Field(max_length=16 * LONGEST_STOP)]
+_Biases = Annotated[dict[_Id, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)]
+Stops = Annotated[Items[str], BeforeValidator(listed), Field(max_length=MOST_STOPS)]
 
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="With include_usage: in every event")
 
     unimplemented: ClassVar[Json] = {"include_obfuscation": False}
 
 
-class CompletionBody(Body):
+class SamplingBody(Body):
+    """The options that completions and chat share."""
+
     model: str = Field("", description="Any name: the server has one model, and the reply names it")
-    prompt: list[str] | list[list[int]] = Field(
-        [""], description="A text or a list of ids, or a list of either", examples=["Hello"]
-    )
-    max_tokens: Natural = 16
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: Share = 1.0
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     best_of: int | None = Field(None, ge=1, le=MOST_CANDIDATES)
     stop: Stops = Field([])
-    logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
-    echo: bool = False
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[_Id, Annotated[float, Field(ge=-100, le=100)]] = Field({})
+    logit_bias: _Biases = Field({})
     seed: Seed | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -63,14 +70,54 @@ class CompletionBody(Body):
     # Beyond OpenAI's.
     top_k: Natural = 0
     repetition_penalty: AboveZero = 1.0
-    bad_words: list[str] = Field([], max_length=MOST_BAD_WORDS // 2)
+    bad_words: Items[_Word] = Field([], max_length=MOST_BAD_WORDS // 2)
     num_beams: Positive = 1
     length_penalty: float = 1.0
-    stop_token_ids: list[Natural] = Field([], max_length=MOST_STOPS)
+    stop_token_ids: Items[Natural] = Field([], max_length=MOST_STOPS)
     ignore_eos: bool = False
     truncate_prompt_tokens: Positive | None = None
 
-    unimplemented: ClassVar[Json] = {"suffix": ""}
+    # vLLM's clients send these, and its -1 for a top_k that is off.
+    unimplemented: ClassVar[Json] = {"min_p": 0, "min_tokens": 0, "top_k": -1}
+
+    async def request(self, front: Front, end_ids: list[int], **keys: Any) -> Request:
+        """Make the request. `keys` are those of `Request` that depend on the route."""
+        if "stream_options" in self.model_fields_set and not self.stream:
+            raise invalid("stream_options needs stream=true.", "stream_options")
+        searches = self.num_beams > 1 and "temperature" not in self.model_fields_set
+        return Request(
+            sampling=Sampling(
+                logit_bias=[(int(token), bias) for token, bias in self.logit_bias.items()],
+                repetition_penalty=self.repetition_penalty,
+                presence_penalty=self.presence_penalty,
+                frequency_penalty=self.frequency_penalty,
+                bad_words=await front.encoder.spellings(self.bad_words),
+                temperature=0 if searches else self.temperature,
+                top_k=self.top_k,
+                top_p=self.top_p,
+            ),
+            seed=self.seed,
+            n=self.n,
+            best_of=self.best_of,
+            beams=self.num_beams,
+            length_penalty=self.length_penalty,
+            stop_ids=self.stop_token_ids + ([] if self.ignore_eos else end_ids),
+            stop=self.stop,
+            stream=self.stream,
+            **keys,
+        )
+
+
+class CompletionBody(SamplingBody):
+    prompt: Items[str] | Items[Items[int]] = Field(
+        [""], description="A text or a list of ids, or a list of either", examples=["Hello"]
+    )
+    max_tokens: Natural = 16
+    logprobs: int | None = Field(None, ge=0, le=MOST_ALTERNATIVES)
+    echo: bool = False
+    add_special_tokens: bool = Field(True, description="The model's start token, before a text")
+
+    unimplemented: ClassVar[Json] = SamplingBody.unimplemented | {"suffix": ""}
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -91,7 +138,7 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[Natural]
+    tokens: Items[Natural]
 
 
 def error(failure: ServingError) -> tuple[int, Json]:
@@ -99,6 +146,39 @@ def error(failure: ServingError) -> tuple[int, Json]:
     code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(failure.status)
     fields = {"message": failure.message, "type": kind, "param": failure.param, "code": code}
     return failure.status, {"error": fields}
+
+
+def error_event(failure: ServingError) -> str:
+    return event(error(failure)[1])
+
+
+def finish_reason(delta: Delta) -> str | None:
+    return "stop" if delta.finish == "eos" else delta.finish
+
+
+def usage(completion: Completion, new: int | None = None) -> Json:
+    prompt, new = completion.prompt_tokens, completion.new_tokens if new is None else new
+    counts = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+    return {**counts, "prompt_tokens_details": {"cached_tokens": completion.cached_tokens}}
+
+
+async def chunks(
+    completion: Completion,
+    options: StreamOptions,
+    envelope: Json,
+    pieces: Callable[[Delta], list[Json]],
+) -> AsyncIterator[str]:
+    """Stream an event for each of the choices that `pieces` makes of a token."""
+    sent = 0
+    async for delta in completion.deltas():
+        sent += delta.token is not None
+        if options.include_usage:
+            so_far = usage(completion, sent) if options.continuous_usage_stats else None
+            envelope = {**envelope, "usage": so_far}
+        yield "".join(event({**envelope, "choices": [piece]}) for piece in pieces(delta))
+    if options.include_usage:
+        yield event({**envelope, "choices": [], "usage": usage(completion)})
+    yield event("[DONE]")
 
 
 def routes(front: Front) -> APIRouter:
@@ -132,9 +212,13 @@ def routes(front: Front) -> APIRouter:
         return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": model.context})
 
     @router.post("/detokenize")
-    def detokenize(body: DetokenizeBody) -> Json:
-        model.check_ids(body.tokens, "tokens")
-        return {"prompt": tokenizer.decode(body.tokens, skip_special_tokens=False)}
+    async def detokenize(body: DetokenizeBody) -> Json:
+        def decode() -> str:
+            model.check_ids(body.tokens, "tokens")
+            # Unlike `decode`, this lets go of the interpreter's lock.
+            return tokenizer.decode_batch([body.tokens], skip_special_tokens=False)[0]
+
+        return {"prompt": await front.encoder.run(len(body.tokens), decode)}
 
     return router
 
@@ -143,43 +227,22 @@ async def complete(front: Front, body: CompletionBody, model_name: str) -> Respo
     completion = await front.start(await _request(front, body))
     reply = _Reply(front, body, completion, model_name)
     if body.stream:
-        return event_stream(reply.events(), lambda failure: event(error(failure)[1]))
+        return event_stream(reply.events(), error_event)
     return JSONResponse(await reply.whole())
 
 
 async def _request(front: Front, body: CompletionBody) -> Request:
     front.check_size(len(body.prompt))
-    if "stream_options" in body.model_fields_set and not body.stream:
-        raise invalid("stream_options needs stream=true.", "stream_options")
-    texts = [prompt for prompt in body.prompt if isinstance(prompt, str)]
-    prompts = await front.encode(texts) or [p for p in body.prompt if isinstance(p, list)]
-    kept = slice(-(body.truncate_prompt_tokens or 0), None)
-    # A word has other tokens after a space than at the start of a line.
-    spellings = [space + word for word in body.bad_words if word for space in ("", " ")]
-    searches = body.num_beams > 1 and "temperature" not in body.model_fields_set
-    return Request(
-        prompts=[prompt[kept] or front.model.start_ids for prompt in prompts],
+    texts, last = [one for one in body.prompt if isinstance(one, str)], body.truncate_prompt_tokens
+    prompts = await front.encoder.prompts(texts, body.add_special_tokens, last)
+    prompts += [ids[-(last or 0) :] for ids in body.prompt if isinstance(ids, list)]
+    return await body.request(
+        front,
+        end_ids=front.model.eos_ids,
+        prompts=[prompt or front.model.start_ids for prompt in prompts],
         max_new_tokens=body.max_tokens,
-        sampling=Sampling(
-            logit_bias=[(int(token), bias) for token, bias in body.logit_bias.items()],
-            repetition_penalty=body.repetition_penalty,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            bad_words=await front.encode(spellings),
-            temperature=0 if searches else body.temperature,
-            top_k=body.top_k,
-            top_p=body.top_p,
-        ),
-        seed=body.seed,
-        n=body.n,
-        best_of=body.best_of,
-        beams=body.num_beams,
-        length_penalty=body.length_penalty,
-        stop_ids=body.stop_token_ids + ([] if body.ignore_eos else front.model.eos_ids),
-        stop=body.stop,
         logprobs=body.logprobs,
         prompt_logprobs=body.echo and body.logprobs is not None,
-        stream=body.stream,
     )
 
 
@@ -196,29 +259,29 @@ class _Reply:
             "created": int(time.time()),
             "model": model_name,
         }
-        self._prompts = [
-            given
-            if isinstance(given, str) and not body.truncate_prompt_tokens
-            else front.tokenizer.decode(ids, skip_special_tokens=False)
-            for given, ids in zip(body.prompt, completion.request.prompts, strict=True)
-        ]
+        as_given = isinstance(body.prompt[0], str) and not body.truncate_prompt_tokens
+        # How many start tokens come before each text, which does not show them.
+        self._unseen = front.encoder.start_tokens if as_given and body.add_special_tokens else 0
+        self._prompts = list(map(str, body.prompt)) if as_given else [""] * len(body.prompt)
+        if not as_given and (body.echo or body.logprobs is not None):
+            self._prompts = [
+                front.tokenizer.decode(ids, skip_special_tokens=False)
+                for ids in completion.request.prompts
+            ]
 
     async def whole(self) -> Json:
         best = await self._completion.best()
         choices = [self._choice(index, choice.deltas) for index, choice in enumerate(best)]
-        return {**self._envelope, "choices": choices, "usage": self._usage()}
+        return {**self._envelope, "choices": choices, "usage": usage(self._completion)}
 
-    async def events(self) -> AsyncIterator[str]:
-        counted = self._body.stream_options.include_usage
-        envelope = {**self._envelope, "usage": None} if counted else self._envelope
-        async for delta in self._completion.deltas():
-            yield event({**envelope, "choices": [self._choice(delta.choice.index, [delta])]})
-        if counted:
-            yield event({**envelope, "choices": [], "usage": self._usage()})
-        yield event("[DONE]")
+    def events(self) -> AsyncIterator[str]:
+        def pieces(delta: Delta) -> list[Json]:
+            return [self._choice(delta.choice.index, [delta])]
+
+        return chunks(self._completion, self._body.stream_options, self._envelope, pieces)
 
     def _choice(self, index: int, deltas: list[Delta]) -> Json:
-        choice, finish = deltas[0].choice, deltas[-1].finish
+        choice = deltas[0].choice
         prompt = self._prompts[choice.prompt_index]
         echoes = self._body.echo and deltas[0] is choice.deltas[0]
         logprobs = None
@@ -229,15 +292,15 @@ class _Reply:
         return {
             "text": (prompt if echoes else "") + "".join(delta.text for delta in deltas),
             "index": index,
-            "finish_reason": "stop" if finish == "eos" else finish,
+            "finish_reason": finish_reason(deltas[-1]),
             "logprobs": logprobs,
         }
 
     def _place_prompt(self, choice: Choice) -> list[tuple[Token, int]]:
         decoder, offset, placed = Decoder(self._tokenizer, skip_special=False), 0, []
-        for token in choice.prompt_tokens:
+        for at, token in enumerate(choice.prompt_tokens):
             placed.append((token, offset))
-            offset += len(decoder.add(token.id))
+            offset += len(decoder.add(token.id)) if at >= self._unseen else 0
         return placed
 
     def _logprobs(self, placed: list[tuple[Token, int]]) -> Json:
@@ -256,7 +319,3 @@ class _Reply:
         for other, logprob in [*token.top, (token.id, token.logprob)]:
             best.setdefault(token_text(self._tokenizer, other), logprob)
         return best
-
-    def _usage(self) -> Json:
-        prompt, new = self._completion.prompt_tokens, self._completion.new_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}

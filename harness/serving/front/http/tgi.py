@@ -1,5 +1,6 @@
 """Text Generation Inference's routes, which `huggingface_hub.InferenceClient` speaks."""
 
+import json
 from collections.abc import AsyncIterator
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ from harness.serving.front.http.adapter import (
     MOST_CANDIDATES,
     AboveZero,
     Body,
+    Items,
     Json,
     Penalty,
     Positive,
@@ -27,6 +29,8 @@ from harness.serving.wire import MOST_ALTERNATIVES, Sampling
 _FINISH = {"length": "length", "eos": "eos_token", "stop": "stop_sequence"}
 # This protocol's status and `error_type` for each of ours.
 _ERRORS = {400: (422, "validation"), 429: (429, "overloaded"), 500: (424, "generation")}
+# Writing JSON holds the interpreter's lock, so a long list is written in parts of this length.
+_TOKENS_AT_ONCE = 4096
 
 
 class Parameters(Body):
@@ -37,7 +41,7 @@ class Parameters(Body):
     top_p: float | None = Field(None, gt=0, le=1)
     repetition_penalty: AboveZero = 1.0
     frequency_penalty: Penalty = 0.0
-    stop: list[str] = Field([], max_length=MOST_STOPS)
+    stop: Items[str] = Field([], max_length=MOST_STOPS)
     truncate: Positive | None = Field(None, description="Keep so many tokens of the prompt's end")
     seed: int | None = Field(None, ge=0, lt=2**64)
     best_of: int = Field(1, ge=1, le=MOST_CANDIDATES)
@@ -45,6 +49,7 @@ class Parameters(Body):
     details: bool = False
     decoder_input_details: bool = False
     return_full_text: bool = False
+    ignore_eos_token: bool = False
 
     unimplemented: ClassVar[Json] = {"watermark": False, "typical_p": 1}
 
@@ -95,13 +100,9 @@ def routes(front: Front) -> APIRouter:
         return JSONResponse([await reply.whole()], headers=reply.headers())
 
     @router.post("/tokenize")
-    def tokenize(body: GenerateBody) -> Response:
-        [encoding] = front.tokenizer.encode_batch([body.inputs], add_special_tokens=False)
-        tokens = [
-            {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop}
-            for token, (start, stop) in zip(encoding.ids, encoding.offsets, strict=True)
-        ]
-        return JSONResponse(tokens[-(body.parameters.truncate or 0) :])
+    async def tokenize(body: GenerateBody) -> Response:
+        tokens = await front.encoder.run(len(body.inputs), lambda: _tokens(front, body))
+        return Response(tokens, media_type="application/json")
 
     @router.get("/health")
     @router.get("/ping")
@@ -116,6 +117,7 @@ def routes(front: Front) -> APIRouter:
     async def info() -> Json:
         return {
             "model_id": model.name,
+            "model_sha": None,
             "model_dtype": model.dtype,
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": front.queue.capacity,
@@ -124,6 +126,9 @@ def routes(front: Front) -> APIRouter:
             "max_input_tokens": model.context - 1,
             "max_total_tokens": model.context,
             "max_batch_size": model.slots,
+            "max_client_batch_size": front.queue.capacity,
+            "validation_workers": 2,
+            "chat": front.template is not None,
             "tensor_parallel": model.tensor_parallel,
             "router": "xla-harness",
             "version": __version__,
@@ -132,14 +137,27 @@ def routes(front: Front) -> APIRouter:
     return router
 
 
+def _tokens(front: Front, body: GenerateBody) -> str:
+    [encoding] = front.tokenizer.encode_batch([body.inputs])
+    kept = range(len(encoding))[-(body.parameters.truncate or 0) :]
+    ids, offsets, parts = encoding.ids, encoding.offsets, []
+    for first in kept[::_TOKENS_AT_ONCE]:
+        part = slice(first, first + _TOKENS_AT_ONCE)
+        tokens = [
+            {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop}
+            for token, (start, stop) in zip(ids[part], offsets[part], strict=True)
+        ]
+        parts.append(json.dumps(tokens)[1:-1])
+    return f"[{', '.join(parts)}]"
+
+
 async def _request(front: Front, body: GenerateBody, stream: bool) -> Request:
     given = body.parameters
     if given.best_of > 1 and not given.samples:
         raise invalid("best_of needs do_sample, or every candidate would be the same.", "best_of")
     if stream and given.decoder_input_details:
         raise invalid("decoder_input_details cannot be streamed.", "decoder_input_details")
-    [prompt] = await front.encode([body.inputs])
-    prompt = prompt[-(given.truncate or 0) :]
+    [prompt] = await front.encoder.prompts([body.inputs], special=True, last=given.truncate)
     detailed = stream or given.details or given.decoder_input_details
     return Request(
         prompts=[prompt],
@@ -153,7 +171,7 @@ async def _request(front: Front, body: GenerateBody, stream: bool) -> Request:
         ),
         seed=given.seed,
         best_of=given.best_of,
-        stop_ids=front.model.eos_ids,
+        stop_ids=[] if given.ignore_eos_token else front.model.eos_ids,
         stop=given.stop,
         keep_stop=True,
         logprobs=given.top_n_tokens if detailed else None,

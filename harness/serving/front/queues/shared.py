@@ -6,13 +6,11 @@ runs anyone's sequences on its own engine.
 """
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 from redis.exceptions import RedisError
 
@@ -20,6 +18,7 @@ from harness.config.serve import ServeConfig
 from harness.console import say, warn
 from harness.serving.front.dispatcher import Dispatcher, Sequence
 from harness.serving.front.queues.base import full
+from harness.serving.front.queues.identity import queue_name
 from harness.serving.front.queues.streams import Streams, TicketUpdate, Work
 from harness.serving.front.request import ModelInfo, ServingError
 from harness.serving.wire import Update
@@ -28,12 +27,6 @@ _RETRY_S = 0.25
 # Open requests wait for Redis for this many of `serve.claim_s`.
 _PATIENCE_CLAIMS = 6
 _OUTAGE = (RedisError, OSError)
-
-
-def queue_name(model: ModelInfo) -> str:
-    """Servers share work only if they would give the same answers."""
-    traits = (Path(model.name).name, model.dtype, model.quantize, model.context, model.vocabulary)
-    return hashlib.sha256(repr(traits).encode()).hexdigest()[:12]
 
 
 class SharedQueue:

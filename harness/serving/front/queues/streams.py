@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.exceptions import ResponseError
@@ -28,6 +28,7 @@ _TIMEOUT_S = 5
 # Keys outlast this many of `serve.claim_s`.
 _KEPT_CLAIMS = 6
 _MOST_PENDING = 10_000
+_MOST_CONNECTIONS = 32
 
 # Adds all or nothing. An entry that a server holds is pending, so the rest are waiting.
 _PUT = """
@@ -93,15 +94,17 @@ class Work:
 class Streams:
     def __init__(self, url: str, name: str, claim_s: float) -> None:
         # A command whose reply was lost may have run, so nothing is retried blindly.
-        self._redis: Any = Redis.from_url(
+        pool = BlockingConnectionPool.from_url(
             url,
             decode_responses=True,
             socket_timeout=_TIMEOUT_S,
             socket_connect_timeout=_TIMEOUT_S,
             retry=Retry(NoBackoff(), 0),
-            max_connections=_MOST_PENDING,
+            max_connections=_MOST_CONNECTIONS,
+            timeout=_TIMEOUT_S,
             protocol=2,
         )
+        self._redis: Any = Redis(connection_pool=pool)
         self._server = secrets.token_hex(8)
         self._prefix = f"xla-harness:{{{name}}}:"
         self._work = f"{self._prefix}work"
@@ -195,6 +198,23 @@ class Streams:
                 self._work, _GROUP, self._server, 0, entries, idle=self._keep_ms, justid=True
             )
         await self._redis.delete(self._alive, self._results)
+
+    async def rehearse(self) -> None:
+        """Take one entry through its whole life, to raise whatever a request would run into."""
+        # Plain commands come first, since the error of a script hides its cause.
+        await self._redis.set(self._alive, 1, px=self._keep_ms)
+        # The second key is in another slot, which a cluster refuses whichever node is asked.
+        await self._redis.exists(self._alive, "xla-harness:{}")
+        await self.put([Submit(id=0, prompt=[0], max_new_tokens=1)])
+        for work in await self.take(1):
+            await self.claim(1)
+            await self._redis.get(self._progress(work.entry))
+            await self.missing([work.entry])
+            await self.report([(work, TicketUpdate(ticket=0, at=0, update=Update(id=0)))])
+            await self.results(wait=False)
+            await self.remove(work.entry)
+        await self.leave()
+        await self._redis.delete(self._work)
 
     async def close(self) -> None:
         await self._redis.connection_pool.disconnect()

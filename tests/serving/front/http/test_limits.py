@@ -14,6 +14,7 @@ from tests.servers import in_process
 from tests.support import eventually
 
 COMPLETIONS = "/v1/completions"
+HELLO = {"role": "user", "content": "Hello"}
 
 
 @pytest.mark.parametrize(
@@ -36,7 +37,10 @@ COMPLETIONS = "/v1/completions"
         (COMPLETIONS, b"[" * 100_000, 400, "not valid JSON"),
         (COMPLETIONS, b"[]", 400, "JSON object"),
         (COMPLETIONS, b" " * 2_000_001, 413, "max_body_bytes=2000000"),
-        ("/v1/chat/completions", {}, 404, "/docs"),
+        (COMPLETIONS, {"repetition_penalty": 1e-320}, 400, "outside 1e-06 to 1e+06"),
+        ("/v1/engines/codegen/completions", {"frequency_penalty": 1e300}, 400, "is 1e+300"),
+        ("/v1/embeddings", {}, 404, "/docs"),
+        ("/v1/chat/completions", {"messages": [HELLO]}, 400, "has no chat template"),
         ("/generate", {"inputs": ""}, 422, "inputs is ''"),
         ("/generate", {"inputs": "a", "parameters": {"grammar": {}}}, 422, "grammar is not"),
         ("/generate_stream", {"inputs": "x" * 200}, 422, "200 in the prompt"),
@@ -127,7 +131,7 @@ def test_a_full_queue_says_when_to_retry_and_loses_nothing(oracle):
 
 def test_a_key_guards_all_but_the_probes_and_the_page(oracle):
     with in_process(oracle.folder, "serve.api_key=open-sesame") as locked:
-        for path in ("/", "/health", "/live", "/docs", "/openapi.json"):
+        for path in ("/", "/health", "/live", "/state", "/docs", "/openapi.json"):
             assert locked.http.get(path).status_code == 200
         for path in ("/metrics", "/info", "/v1/models", "/copilot_internal/v2/token"):
             assert locked.http.get(path).status_code == 401

@@ -57,9 +57,19 @@ def test_tgi_errors_are_the_clients_own(generate, keys, words):
         generate(PROMPT, **keys)
 
 
+def test_tgi_can_ignore_the_end_of_text(server):
+    for ignored in (False, True):
+        server.ok(
+            "/generate", inputs="a", parameters={"max_new_tokens": 1, "ignore_eos_token": ignored}
+        )
+        assert server.submitted[-1].stop_ids == ([] if ignored else [END_ID])
+
+
 def test_tgi_info_health_and_tokens(server, oracle):
     assert server.health() == 200
-    assert server.http.get("/info").json()["max_total_tokens"] == 128
+    info = server.http.get("/info").json()
+    assert info["max_total_tokens"] == 128
+    assert {"validation_workers", "max_client_batch_size"} <= info.keys()
     tokens = server.ok("/tokenize", inputs=PROMPT)
     assert [token["id"] for token in tokens] == oracle.encode(PROMPT)
     assert "".join(token["text"] for token in tokens) == PROMPT

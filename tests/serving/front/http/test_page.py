@@ -1,27 +1,112 @@
+"""The page, in a real browser of a phone's size."""
+
+import pytest
+
 from tests.browser import browser, loaded, text_of
+from tests.servers import in_process
 from tests.support import eventually
 
 PROMPT = "<img src=x onerror=alert(1)>"
+ENTER = "\ue007"
 
 
-def test_the_page_streams_a_reply_as_text_and_shows_errors(server, oracle):
-    def generate(**fields):
-        for name, value in fields.items():
-            page.find_element("id", name).clear()
-            page.find_element("id", name).send_keys(value)
-        page.find_element("id", "send").click()
+@pytest.fixture(scope="module")
+def page():
+    with browser() as driver:
+        size = {"width": 360, "height": 640, "deviceScaleFactor": 1, "mobile": False}
+        driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+        yield driver
 
+
+def fill(page, **fields):
+    for name, value in fields.items():
+        page.find_element("id", name).clear()
+        page.find_element("id", name).send_keys(value)
+
+
+def send(page, **fields):
+    fill(page, **fields)
+    page.find_element("id", "send").click()
+
+
+def wait_for(page, element, words):
+    eventually(lambda: words in text_of(page, element))
+
+
+def in_view(page, element):
+    box = page.execute_script(
+        f"return document.getElementById('{element}').getBoundingClientRect()"
+    )
+    return box["top"] >= 0 and box["bottom"] <= 640 and box["left"] >= 0 and box["right"] <= 360
+
+
+def turns(page):
+    return [
+        turn.get_property("textContent") for turn in page.find_elements("css selector", "#chat p")
+    ]
+
+
+def test_a_reply_streams_as_text_and_errors_stay_in_view(page, server, oracle):
     wanted = oracle.text(PROMPT, 30)
-    with browser() as page:
-        page.get(server.url)
-        with server.paused() as steps:
-            steps.release(12)
-            generate(prompt=PROMPT, tokens="30", temperature="0")
-            begun = eventually(lambda: text_of(page, "reply"))
-            assert wanted.startswith(begun) and begun != wanted
-        eventually(lambda: "30 tokens in" in text_of(page, "status"))
-        assert (text_of(page, "asked"), text_of(page, "reply")) == (PROMPT, wanted)
-        assert not page.find_elements("tag name", "img")
-        generate(tokens="5000")
-        eventually(lambda: "maximum context length is 128" in text_of(page, "status"))
-        assert all(address.startswith(server.url) for address in loaded(page))
+    page.get(server.url)
+    with server.paused() as steps:
+        steps.release(12)
+        send(page, prompt=PROMPT, tokens="30", temperature="0")
+        begun = eventually(lambda: text_of(page, "reply"))
+        assert wanted.startswith(begun) and begun != wanted
+    wait_for(page, "status", "30 tokens in")
+    assert (text_of(page, "asked"), text_of(page, "reply")) == (PROMPT, wanted)
+    assert not page.find_elements("tag name", "img")
+    assert not page.find_element("id", "mode").is_displayed()
+    send(page, prompt="a\n" * 80)
+    wait_for(page, "status", "maximum context length is 128")
+    assert all(in_view(page, element) for element in ("status", "state", "send"))
+    send(page, prompt="a", tokens="9999999999")
+    wait_for(page, "status", "New tokens is 9999999999")
+    assert all(address.startswith(server.url) for address in loaded(page))
+
+
+def test_a_conversation_keeps_its_turns(page, chat_server, chat_oracle):
+    page.get(chat_server.url)
+    wait_for(page, "send", "Send")
+    messages = []
+    for content in ("the <b>", "and Rome"):
+        messages.append({"role": "user", "content": content})
+        messages.append({"role": "assistant", "content": chat_oracle.reply(messages, 6)[2]})
+        fill(page, tokens="6", temperature="0", prompt=content + ENTER)
+        eventually(lambda: turns(page) == [message["content"] for message in messages])
+        wait_for(page, "status", "tokens in")
+    send(page, tokens="120", prompt="too much")
+    wait_for(page, "status", "A new chat has the whole context")
+    assert len(turns(page)) == 4
+    assert page.find_element("id", "prompt").get_property("value") == "too much"
+    page.find_element("id", "clear").click()
+    send(page, tokens="6", prompt="the <b>")
+    eventually(lambda: turns(page) == [message["content"] for message in messages[:2]])
+
+
+def test_the_key_and_every_state_of_the_server_are_told(page, oracle):
+    with in_process(oracle.folder, "serve.api_key=open-sesame") as locked:
+        dispatcher, call = locked.server.front.dispatcher, locked.server.call
+        call(dispatcher.engine_down, False)
+        call(setattr, dispatcher, "has_served", False)
+        page.get(locked.url)
+        wait_for(page, "status", "needs its API key")
+        fill(page, key="öpen" + ENTER)
+        wait_for(page, "status", "key is wrong")
+        fill(page, key="open-sesame" + ENTER)
+        wait_for(page, "status", "The model is loading")
+        with locked.paused():
+            send(page, prompt="a", tokens="5", temperature="0")
+            call(dispatcher.engine_up, locked.orders.put)
+            eventually(lambda: locked.submitted)
+            call(dispatcher.engine_down, False)
+            wait_for(page, "status", "The engine is restarting")
+            call(dispatcher.engine_up, locked.orders.put)
+        wait_for(page, "status", "5 tokens in")
+        page.find_element("id", "metrics").click()
+        wait_for(page, "numbers", "harness_ready 1.0")
+        page.find_element("css selector", "dialog button").click()
+    wait_for(page, "state", "Offline")
+    send(page)
+    wait_for(page, "status", "cannot be reached")

@@ -1,0 +1,166 @@
+"""OpenAI's chat completions, with the model's own template."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field, field_validator
+
+from harness.serving.front.admission import Front
+from harness.serving.front.completion import Choice, Completion, Delta
+from harness.serving.front.http import openai
+from harness.serving.front.http.adapter import Body, Items, Json, Positive, event_stream
+from harness.serving.front.request import Request, invalid
+from harness.serving.front.text import token_bytes, token_text
+from harness.serving.wire import MOST_ALTERNATIVES
+
+_MOST_MESSAGES = 10_000
+
+
+class ChatMessage(Body):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str = Field(description="A text, or a list of parts whose type is `text`")
+    name: str | None = None
+
+    # A client sends a reply back as it got it.
+    unimplemented: ClassVar[Json] = {"tool_calls": [], "annotations": []}
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _no_tool(cls, role: Any) -> Any:
+        if role in ("tool", "function"):
+            raise ValueError("This server does not support tools")
+        return role
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _joined(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        for part in content:
+            kind = part.get("type") if isinstance(part, dict) else None
+            if kind not in ("text", None):
+                raise ValueError(f"This server takes only text, and no part of type {kind!s:.40}")
+            if kind is None or not isinstance(part.get("text"), str):
+                raise ValueError('A part should be {"type": "text", "text": "..."}')
+        return "\n".join(part["text"] for part in content)
+
+    def for_template(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        return self.model_dump(exclude_none=True) | {"role": role}
+
+
+class ChatBody(openai.SamplingBody):
+    messages: Annotated[Items[ChatMessage], Field(min_length=1, max_length=_MOST_MESSAGES)]
+    max_completion_tokens: Positive | None = Field(
+        None, description="Default: the rest of the context"
+    )
+    max_tokens: Positive | None = Field(None, description="The older name of the same")
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+    # Beyond OpenAI's.
+    add_generation_prompt: bool = True
+    chat_template_kwargs: Json = Field({}, description="Variables for the template")
+
+    unimplemented: ClassVar[Json] = openai.SamplingBody.unimplemented | {
+        "tools": [],
+        "tool_choice": "none",
+        "parallel_tool_calls": False,
+        "response_format": {"type": "text"},
+        "modalities": ["text"],
+        "store": False,
+    }
+
+
+def routes(front: Front) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody) -> Response:
+        reply = _Reply(front, body, await front.start(await _request(front, body)))
+        if body.stream:
+            return event_stream(reply.events(), openai.error_event)
+        return JSONResponse(await reply.whole())
+
+    return router
+
+
+async def _request(front: Front, body: ChatBody) -> Request:
+    if (template := front.template) is None:
+        raise invalid(front.why_no_chat, "messages")
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs needs logprobs=true.", "top_logprobs")
+    variables = {"add_generation_prompt": body.add_generation_prompt} | body.chat_template_kwargs
+    text = await front.encoder.run(
+        sum(1 + len(message.content) for message in body.messages),
+        lambda: template.render([one.for_template() for one in body.messages], variables),
+    )
+    # The template writes the start token itself.
+    [prompt] = await front.encoder.prompts([text], special=False, last=body.truncate_prompt_tokens)
+    # A fine-tune often names the token that ends a turn only in its tokenizer's files.
+    end = front.tokenizer.token_to_id(template.tokens.get("eos_token", ""))
+    ends = [end] if end is not None and end < front.model.vocabulary else []
+    asked = body.max_completion_tokens or body.max_tokens
+    return await body.request(
+        front,
+        end_ids=[*dict.fromkeys(front.model.eos_ids + ends)],
+        prompts=[prompt],
+        max_new_tokens=asked or front.model.room_after(prompt),
+        logprobs=body.top_logprobs if body.logprobs else None,
+        continues=False,
+    )
+
+
+class _Reply:
+    def __init__(self, front: Front, body: ChatBody, completion: Completion) -> None:
+        self._tokenizer = front.tokenizer
+        self._body = body
+        self._completion = completion
+        self._envelope = {
+            "id": f"chatcmpl-{secrets.token_hex(15)[:29]}",
+            "object": "chat.completion.chunk" if body.stream else "chat.completion",
+            "created": int(time.time()),
+            "model": front.model.name,
+        }
+
+    async def whole(self) -> Json:
+        best = await self._completion.best()
+        choices = [self._message(index, choice) for index, choice in enumerate(best)]
+        return {**self._envelope, "choices": choices, "usage": openai.usage(self._completion)}
+
+    def events(self) -> AsyncIterator[str]:
+        options = self._body.stream_options
+        return openai.chunks(self._completion, options, self._envelope, self._pieces)
+
+    def _message(self, index: int, choice: Choice) -> Json:
+        message = {"role": "assistant", "content": choice.text, "refusal": None}
+        return {"index": index, "message": message, **self._outcome(choice.deltas)}
+
+    def _pieces(self, delta: Delta) -> list[Json]:
+        index = delta.choice.index
+        piece = {"index": index, "delta": {"content": delta.text}, **self._outcome([delta])}
+        if delta is not delta.choice.deltas[0]:
+            return [piece]
+        # The role waits for the first token, because load tools time the first event. It has an
+        # event of its own, because OpenAI's client counts that one's log-probabilities twice.
+        role = {"role": "assistant", "content": ""}
+        return [{"index": index, "delta": role, "logprobs": None, "finish_reason": None}, piece]
+
+    def _outcome(self, deltas: list[Delta]) -> Json:
+        logprobs = None
+        if self._body.logprobs:
+            content = [
+                self._score(token.id, token.logprob)
+                | {"top_logprobs": [self._score(*pair) for pair in token.top]}
+                for delta in deltas
+                if (token := delta.token)
+            ]
+            logprobs = {"content": content, "refusal": None}
+        return {"logprobs": logprobs, "finish_reason": openai.finish_reason(deltas[-1])}
+
+    def _score(self, token: int, logprob: float | None) -> Json:
+        text, raw = token_text(self._tokenizer, token), token_bytes(self._tokenizer, token)
+        return {"token": text, "logprob": logprob, "bytes": list(raw)}

@@ -1,0 +1,163 @@
+"""Chat, and a tokenizer like Llama 2's, through the unchanged clients and against transformers."""
+
+import json
+
+import openai
+import pytest
+from huggingface_hub import InferenceClient
+
+from harness.errors import InputError
+from harness.serving.front.request import ServingError
+from harness.serving.front.template import load_template
+from tests.tokenizer_files import write_settings
+
+CHAT = "/v1/chat/completions"
+ASKED = [{"role": "user", "content": "the capital of France is"}]
+
+
+@pytest.fixture(scope="module")
+def client(chat_server):
+    return openai.OpenAI(base_url=f"{chat_server.url}/v1", api_key="none", max_retries=0)
+
+
+@pytest.fixture
+def chat(client):
+    def call(messages=ASKED, **keys):
+        keys = {"temperature": 0, "max_completion_tokens": 8} | keys
+        return client.chat.completions.create(model="any", messages=messages, **keys)
+
+    return call
+
+
+def test_greedy_replies_over_several_turns(chat, chat_server, chat_oracle):
+    sent = [{"role": "system", "content": "a model"}]
+    plain = list(sent)
+    for content in ("the capital", " of 🤗 ", "and Rome"):
+        for messages in (sent, plain):
+            messages.append({"role": "user", "content": content})
+        prompt, made, text = chat_oracle.reply(plain, 8)
+        reply = chat(sent)
+        assert chat_server.submitted[-1].prompt == prompt
+        assert (reply.object, reply.choices[0].message.content) == ("chat.completion", text)
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+            len(prompt),
+            len(made),
+        )
+        sent.append(reply.choices[0].message)
+        plain.append({"role": "assistant", "content": text})
+
+
+def test_a_stream_adds_up_to_the_plain_reply(client, chat):
+    keys = {"temperature": 1.5, "seed": 1, "n": 2, "stop": "Rome", "logprobs": True}
+    keys |= {"stream_options": {"include_usage": True}, "max_completion_tokens": 20}
+    with client.chat.completions.stream(model="any", messages=ASKED, **keys) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot
+    del keys["stream_options"]
+    plain = chat(**keys)
+    for one, other in zip(streamed.choices, plain.choices, strict=True):
+        assert (one.message.role, one.message.content) == ("assistant", other.message.content)
+        assert one.finish_reason == other.finish_reason
+        assert [t.token for t in one.logprobs.content] == [t.token for t in other.logprobs.content]
+    assert streamed.usage.total_tokens == plain.usage.total_tokens
+
+
+def test_log_probabilities_are_those_of_transformers(chat, chat_oracle):
+    prompt, made, text = chat_oracle.reply(ASKED, 8)
+    tokens = chat(logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    wanted = chat_oracle.logprobs(prompt + made)[-len(made) :]
+    assert [token.logprob for token in tokens] == pytest.approx(wanted, abs=1e-4)
+    assert b"".join(bytes(token.bytes) for token in tokens).decode().removeprefix(" ") == text
+    assert all((len(t.top_logprobs), t.top_logprobs[0].token) == (3, t.token) for t in tokens)
+
+
+def test_the_default_length_is_the_rest_of_the_context(chat):
+    reply = chat(max_completion_tokens=None, extra_body={"ignore_eos": True})
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (128, "length")
+
+
+def test_parts_the_developer_role_and_variables_reach_the_template(chat, chat_server, chat_oracle):
+    parts = [{"type": "text", "text": "the"}, {"type": "text", "text": "time"}]
+    variables = {"mood": {"z": "<é>", "a": 1}}
+    chat([{"role": "developer", "content": parts}], extra_body={"chat_template_kwargs": variables})
+    prompt, *_ = chat_oracle.reply([{"role": "system", "content": "the\ntime"}], 1, **variables)
+    assert chat_server.submitted[-1].prompt == prompt
+
+
+def test_the_hubs_client_chats_too(chat_server, chat_oracle):
+    chunks = InferenceClient(chat_server.url).chat_completion(
+        ASKED, max_tokens=8, temperature=0, stream=True
+    )
+    assert "".join(one.choices[0].delta.content for one in chunks) == chat_oracle.reply(ASKED, 8)[2]
+
+
+@pytest.mark.parametrize(
+    ("path", "keys"), [(CHAT, {"messages": ASKED}), ("/v1/completions", {"prompt": "the"})]
+)
+def test_load_tools_get_the_usage_with_every_token(chat_server, path, keys):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    keys = keys | {"stream": True, "stream_options": options, "ignore_eos": True, "stop": None}
+    *chunks, _ = chat_server.stream(path, max_tokens=3, top_k=-1, **keys)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks[-4:]] == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"messages": [{"role": "tool", "content": "4"}]}, "does not support tools"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "tool_calls is not supported"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type image_url"),
+        ({"messages": [{"role": "user", "content": ["a"]}]}, "A part should be"),
+        ({"messages": []}, "at least 1"),
+        ({"messages": [*ASKED, {"role": "system", "content": "a"}]}, "must come first"),
+        ({"messages": ASKED * 30}, "maximum context length is 128"),
+        ({"top_logprobs": 2}, "needs logprobs=true"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(chat_server, keys, words):
+    response = chat_server.post(CHAT, **{"messages": ASKED} | keys)
+    assert (response.status_code, words in response.text) == (400, True), response.text
+
+
+def test_a_text_gets_the_start_token_and_its_reply_keeps_the_first_space(chat_server, chat_oracle):
+    tokenizer, prompt = chat_oracle.tokenizer, "the capital of France is"
+    ids, word = tokenizer.encode(prompt), tokenizer.convert_tokens_to_ids("▁Paris")
+    keys = {"prompt": prompt, "max_tokens": 2, "logit_bias": {str(word): 100}}
+    assert chat_server.text(**keys) == chat_server.streamed_text(**keys) == " Paris Paris"
+    assert chat_server.submitted[-1].prompt == ids and ids[0] == tokenizer.bos_token_id
+    [choice] = chat_server.ok("/v1/completions", echo=True, logprobs=0, **keys)["choices"]
+    assert choice["logprobs"]["tokens"][-2:] == [" Paris", " Paris"]
+    assert choice["logprobs"]["text_offset"][:3] == [0, 0, 3]
+    chat_server.text(add_special_tokens=False, **keys)
+    assert chat_server.submitted[-1].prompt == ids[1:]
+    whole = tokenizer.decode(ids + chat_oracle.generate(ids, 8), skip_special_tokens=True)
+    parameters = {"max_new_tokens": 8, "return_full_text": True}
+    assert chat_server.ok("/generate", inputs=prompt, parameters=parameters) == {
+        "generated_text": whole
+    }
+
+
+def test_a_bad_word_is_banned_with_and_without_its_space(chat_server, chat_oracle):
+    chat_server.text(bad_words=["a"], max_tokens=1)
+    banned = chat_server.submitted[-1].sampling.bad_words
+    assert list(map(chat_oracle.tokenizer.convert_ids_to_tokens, banned)) == [["a"], ["▁a"]]
+
+
+def test_a_template_file_wins_however_it_was_saved(tmp_path):
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+    write_settings(tmp_path, chat_template=named)
+    assert load_template(tmp_path).render([], {}) == "plain"
+    source = "{% if true %}\none\n{% endif %}\ntwo\n"
+    (tmp_path / "chat_template.jinja").write_text(source, "utf-8-sig", newline="\r\n")
+    assert load_template(tmp_path).render([], {}) == "one\ntwo"
+
+
+def test_a_template_cannot_leave_the_sandbox_and_a_broken_one_is_named(tmp_path):
+    write_settings(tmp_path, chat_template="{{ messages.__class__.__mro__ }}")
+    with pytest.raises(ServingError, match="unsafe"):
+        load_template(tmp_path).render([], {})
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": "\n{% if %}"}))
+    with pytest.raises(InputError, match=r"tokenizer_config.json cannot be used \(line 2\)"):
+        load_template(tmp_path)
