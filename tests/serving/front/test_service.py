@@ -88,7 +88,7 @@ def test_binding_wider_without_a_key_warns(tmp_path, key, status):
     assert "a-key" not in (tmp_path / "result.json").read_text()
 
 
-def test_the_readmes_example_gives_the_text_of_transformers(tmp_path):
+def test_a_trained_model_gives_the_text_of_transformers(tmp_path):
     from transformers import pipeline
 
     folder, prompt = pythia_folder(), "The capital of France is"
