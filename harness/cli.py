@@ -29,7 +29,7 @@ from harness.streams import guarded_streams
 
 # Each is a module in `harness.commands`, with the Hydra config named here.
 COMMANDS = {
-    "run": "config",
+    "run": "run",
     "doctor": "doctor",
     "explain": "explain",
     "export": "export",
@@ -40,18 +40,19 @@ COMMANDS = {
 }
 
 
-def main() -> NoReturn:
+def main(result_note: str = "") -> NoReturn:
+    """`result_note` is a file in which to leave the path of the last result, for `harness.run`."""
     with guarded_streams(hurried=received):
-        code = _exit_code(sys.argv[1:])
+        code = _exit_code(sys.argv[1:], result_note)
     ignore_signals()
     sys.exit(code)
 
 
-def _exit_code(arguments: list[str]) -> int:
+def _exit_code(arguments: list[str], result_note: str) -> int:
     try:
         try:
             raise_on_signals()
-            return _run_jobs(*_split_command(arguments))
+            return _run_jobs(*_split_command(arguments), result_note)
         finally:
             hold_signals()
     except Signalled as signalled:
@@ -71,7 +72,7 @@ def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
     return name, rest
 
 
-def _run_jobs(name: str, arguments: list[str]) -> int:
+def _run_jobs(name: str, arguments: list[str], result_note: str) -> int:
     """A sweep goes on after a failed job, and exits with the code of the first one."""
     command = import_module(f"harness.commands.{name}")
     swept: list[list[str]] = []
@@ -83,6 +84,8 @@ def _run_jobs(name: str, arguments: list[str]) -> int:
         if number := received():
             raise Signalled(number)
         results.append(_execute(name, command, config, started))
+        if result_note and results[-1].path.is_file():
+            Path(result_note).write_bytes(bytes(results[-1].path.absolute()))
         started = time.monotonic()
         if results[-1].exit_code > 128:
             raise Signalled(results[-1].exit_code - 128)

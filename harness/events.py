@@ -124,6 +124,37 @@ class StepDone(Event, kind="loss"):
     seconds: float | None
 
 
+class ScriptStarted(Event, kind="script_started"):
+    """A script's own process: the job's, which begins an attempt, or with a rank torchrun's."""
+
+    pid: int
+    thread: int
+
+
+class ScriptStep(Event, kind="script_step"):
+    """A step of a script has ended on a rank. Counts and `trace_s` are totals so far."""
+
+    step: int
+    # Whether an optimiser marks the steps. The count begins again when one first does.
+    trains: bool
+    # On the monotonic clock.
+    at: float
+    syncs: int
+    trace_s: float
+    # These two are the whole process's, which has `threads` ranks.
+    graphs: int
+    compiles: int
+    threads: int
+
+
+class ScriptScalars(Event, kind="script_scalars"):
+    """From `harness.report`, from output by the user's pattern or by ours, or from the device."""
+
+    step: int
+    values: dict[str, float]
+    source: Literal["report", "pattern", "guess", "device"]
+
+
 class Reported(Event, kind="metrics"):
     """Metrics for result.json. With a group they are TensorBoard scalars too."""
 

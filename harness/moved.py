@@ -80,6 +80,7 @@ MOVED = {
     "harness.qualify.measured:Stored": "harness.qualify.measured:FiniteModel",
     "harness.qualify.noise:Gate": "harness.qualify.noise:Threshold",
     "harness.qualify.noise:GATES": "harness.qualify.noise:THRESHOLDS",
+    "harness.qualify.overlay": "harness.launch.overlay",
     "harness.qualify.reports:Report": "harness.qualify.reports.report:Report",
     "harness.qualify.reports.junit": "harness.qualify.reports.render",
     "harness.qualify.reports.page": "harness.qualify.reports.render",

@@ -1,6 +1,6 @@
-"""A command that is started inside IPython runs in a process of its own.
+"""A command that is started inside IPython, or by `harness.run`, runs in a process of its own.
 
-The kernel's signal handlers, streams, event loop, imports and start time are not ours to use or
+The caller's signal handlers, streams, event loop, imports and start time are not ours to use or
 change. A new process also sees packages that an earlier cell has just replaced.
 """
 
@@ -16,13 +16,13 @@ from harness.errors import ExitCode
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
     "from harness.runtime.process_tree import interrupt_with_parent; interrupt_with_parent();"
-    "from harness.cli import main; main()"
+    "from harness.cli import main; main(sys.argv.pop())"
 )
 
 
-def run_in_child(arguments: list[str], root: Path) -> int:
+def run_in_child(arguments: list[str], root: Path, result_note: Path | None = None) -> int:
     """Show the command's output as it comes, and return its exit code. `root` holds the harness."""
-    code = _follow(arguments, root)
+    code = _follow([*arguments, str(result_note or "")], root)
     if code == ExitCode.PREFLIGHT and holds_a_chip(Path("/")):
         print(
             f"pid {os.getpid()} is this notebook's kernel: an earlier cell opened the TPU. Restart "

@@ -1,7 +1,9 @@
 # @package _global_
-# An existing xmp.spawn script, unchanged, with the preflight and supervision around it.
+# An existing script, unchanged, with the preflight and supervision around it, and measured.
 recipe:
   _target_: recipes.script.spec.ScriptSpec
   name: script
-  entry: ???  # file.py:function, called with each rank's index. Or file.py, run as a program
-  args: []    # its sys.argv[1:]. Arguments after -- are added as they are
+  entry: ???          # file.py or package.module, run as a program. Or either with :function
+  args: []            # its sys.argv[1:]. Arguments after -- are added as they are
+  torchrun: false     # run it in each worker process, with torchrun's variables
+  loss_pattern: null  # a regular expression whose group is the loss. Default: the common spellings

@@ -1,12 +1,15 @@
 """`run`: the preflight, then a recipe under supervision."""
 
 from harness.config.job import JobConfig
+from harness.config.schema import Text
 from harness.errors import ConfigError
 from harness.launch.run import run
 from harness.paths import CONF
 from harness.result import Result
 
-Config = JobConfig
+
+class Config(JobConfig):
+    python: Text | None = None
 
 
 def execute(config: JobConfig, result: Result) -> None:

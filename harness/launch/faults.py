@@ -94,6 +94,16 @@ def hang_at_start(processes: list[Starting], folder: Path, limit: str) -> Fault:
     return Fault(DeadlineError(message, phase="startup"), blame)
 
 
+def script_silent(pid: int, thread: int, folder: Path, limit: str) -> Fault:
+    stacks.request_dumps(folder, [pid])
+    stack = stacks.parse(stacks.read_dump(folder, pid)).get(thread)
+    message = (
+        f"The script used no device for longer than {limit}. Raise that limit if it is only "
+        f"slow.\n{_shown(stack)}"
+    )
+    return Fault(DeadlineError(message, phase="startup"), Blame.SILENT)
+
+
 def _shown(stack: object) -> str:
     return f"Its stack, innermost last:\n{stack}" if stack else "Its process does not respond."
 

@@ -8,11 +8,11 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 from harness import events
@@ -21,6 +21,7 @@ from harness.findings import Finding
 from harness.job import Job
 from harness.launch import faults
 from harness.launch.logs import Logs
+from harness.launch.overlay import worker_python
 from harness.placement import Placement
 from harness.runtime import stacks
 from harness.runtime.channel import Channel
@@ -28,8 +29,9 @@ from harness.runtime.process_tree import descendants, kill_descendants
 
 # `-c` would put the working folder on the path, so the supervisor's own path is handed over.
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv.pop());"
-    "from harness.runtime.fork_server import main; main()"
+    "import json, sys; own = [entry for entry in sys.path if entry];"
+    "sys.path[:] = json.loads(sys.argv.pop());"
+    "from harness.runtime.fork_server import main; main(own)"
 )
 # Reading in turns, not on every event, keeps the supervisor off the workers' cores.
 _POLL_S = 0.02
@@ -58,6 +60,7 @@ class Launcher:
     """Starts importing at once. Leaving the `with` block ends every process."""
 
     def __init__(self, config: JobConfig, placement: Placement, logs: Logs) -> None:
+        python, path = worker_python(config)
         self.logs = logs
         self._imported: events.Imported | None = None
         self.pid: int | None = None
@@ -75,10 +78,10 @@ class Launcher:
         ours, theirs = socket.socketpair()
         self._control = Channel(ours)
         lifeline, self._lifeline = os.pipe()
-        arguments = [theirs.fileno(), lifeline, config.runtime.backend, json.dumps(sys.path)]
+        arguments = [theirs.fileno(), lifeline, config.runtime.backend, json.dumps(path)]
         self.keeper = subprocess.Popen(
-            [sys.executable, "-u", "-c", _START, *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
+            [python, "-u", "-c", _START, *map(str, arguments)],
+            stdin=None if config.recipe and config.recipe.launch else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=(theirs.fileno(), lifeline),
@@ -139,8 +142,9 @@ class Launcher:
         self.busy = True
         self._process_channels.clear()
         folder = str(self.logs.stacks.resolve())
+        places = {"address": self._address, "stacks": folder, "cwd": str(Path.cwd())}
         with suppress(BrokenPipeError):  # `poll` will tell how the launcher died
-            self._control.send("run", job=job.to_json(), address=self._address, stacks=folder)
+            self._control.send("run", job=job.to_json(), **places)
 
     def order(self, rank: int, kind: str, **fields: Any) -> None:
         """To a rank that has said hello, from any thread. If it has died, `poll` will tell."""

@@ -121,7 +121,7 @@ class Logs:
         self._unfinished[path, stream] = text[end:]
         if end:
             self._write(path, text[:end])
-            if path != self.host_log or (stream == "stdout" and self.shows_host_output):
+            if path != self.host_log or self.shows_host_output:
                 relay(stream, text[:end])
 
 

@@ -5,8 +5,8 @@ from array import array
 from typing import Any
 
 from harness import events
-
-MOST_LOSSES = 10_000
+from harness.launch.script_metrics import MOST_LOSSES as MOST_LOSSES
+from harness.launch.script_metrics import ScriptMetrics, thinned
 
 
 class RunMetrics:
@@ -17,6 +17,7 @@ class RunMetrics:
         self._losses = array("d")
         self._timed_steps = self._timed_samples = 0
         self._timed_s = 0.0
+        self._script: ScriptMetrics | None = None
 
     def add(self, event: events.Event) -> None:
         match event:
@@ -31,8 +32,11 @@ class RunMetrics:
                     self._timed_steps += 1
                     self._timed_samples += event.samples
                     self._timed_s += event.seconds
-            case events.Heartbeat(phase="script", step=int()):
-                self._values.setdefault("first_step_s", time.monotonic() - self._started)
+            case events.ScriptStarted(rank=None):
+                # A script decides for itself where a restart begins, so only the last run counts.
+                self._script = ScriptMetrics(self._started)
+            case events.ScriptStep() | events.ScriptScalars() if self._script:
+                self._script.add(event)
             case events.Reported():
                 self._values.update(event.values)
             case events.Counted():
@@ -48,13 +52,10 @@ class RunMetrics:
 
     def metrics(self) -> dict[str, Any]:
         metrics = dict(self._values)
+        if self._script:
+            return self._script.metrics(metrics)
         if self._losses:
-            stride = -(-len(self._losses) // MOST_LOSSES)
-            metrics["steps"] = len(self._losses)
-            # Counted from the end, so that the last loss is always there.
-            metrics["losses"] = self._losses[::-stride][::-1].tolist()
-            if stride > 1:
-                metrics["losses_stride"] = stride
+            metrics |= {"steps": len(self._losses), **thinned(self._losses)}
         if self._timed_steps:
             metrics["step_ms"] = 1000 * self._timed_s / self._timed_steps
             metrics["samples_per_s"] = self._timed_samples / self._timed_s

@@ -17,6 +17,7 @@ from harness.job import Job
 from harness.launch import faults
 from harness.launch.launcher import Launcher
 from harness.launch.metrics import RunMetrics
+from harness.launch.overlay import chosen_python
 from harness.launch.progress import Progress, summarise
 from harness.launch.resume import check_storage, fall_back, plan_resume, refuse_occupied
 from harness.launch.scalars import Scalars
@@ -51,7 +52,7 @@ def started(
     assert recipe
     if recipe.trains:
         refuse_occupied(config)
-    examination = examine(config)
+    examination = examine(config, chosen_python(config))
     placement = examination.placement
     config = config.placed(placement)
     job = Job(config=config, placement=placement, device_bytes=examination.needs.device_bytes)

@@ -14,6 +14,7 @@ from harness.launch import faults
 from harness.launch.faults import Rank
 from harness.launch.launcher import Launcher, Limit
 from harness.launch.memory import MemoryWatch
+from harness.launch.script_metrics import LossWatch
 from harness.runtime import stacks
 
 # A peer's closed connection is an effect. Its cause gets this long to show itself.
@@ -43,6 +44,9 @@ class Watch:
         self._last_heard = time.monotonic()
         self._starting: dict[int, events.Starting] = {}
         self._pids: set[int] = set()
+        # The processes that run a script's own top level, with the thread that does.
+        self._scripts: dict[int, int] = {}
+        self._losses = LossWatch()
         self._has_trained = False
         self._stop_asked_at: float | None = None
         launcher.logs.begin_job()
@@ -65,6 +69,8 @@ class Watch:
             self._check_early_returns()
         if not self._faults:
             self._check_deadlines()
+        if not self._faults and (error := self._losses.wrong_result(not self._launcher.busy)):
+            self._add(Fault(error))
         if fault := self.fault:
             waited = time.monotonic() - self._first_fault_at
             return fault.blame == Blame.ECHO and waited < _ECHO_WAIT_S and self._launcher.busy
@@ -103,6 +109,14 @@ class Watch:
             case events.Starting():
                 self._starting[event.pid] = event
                 self._pids.add(event.pid)
+            case events.ScriptStarted():
+                self._scripts[event.pid] = event.thread
+                self._pids.add(event.pid)
+            case events.ScriptStep(rank=int(number)):
+                rank = self.ranks[number]
+                rank.phase, rank.step, rank.heard = "script", event.step, now
+            case events.ScriptScalars():
+                self._losses.add(event)
             case events.RankStarted(rank=int(number)):
                 self._starting.pop(event.pid, None)
                 self.ranks[number] = Rank(number, event.pid, event.thread, now)
@@ -135,6 +149,14 @@ class Watch:
 
     def _process_ended(self, pid: int, status: int) -> None:
         ranks = [rank for rank in self.ranks.values() if rank.pid == pid]
+        if self._scripts and pid not in self._pids:
+            return  # a script's children are its own affair
+        if status == 0 and self._scripts and (pid in self._scripts or not ranks):
+            # A script need not start a rank, and may end by `os._exit(0)`.
+            for rank in ranks:
+                rank.done = True
+            self._starting.pop(pid, None)
+            return
         # The job's own process has no ranks of its own, unless it is the only one.
         owed = ranks or list(self.ranks.values())
         if status == 0 and owed and all(rank.done for rank in owed):
@@ -169,6 +191,10 @@ class Watch:
         if not running and now - self._last_heard > self._limit("startup").seconds:
             if self._starting:
                 self._report_hang(self._limit("startup"))
+                return
+            if scripts := [(pid, thread) for pid, thread in self._scripts.items() if thread]:
+                folder, limit = self._launcher.logs.stacks, str(self._limit("startup"))
+                self._add(faults.script_silent(*scripts[-1], folder, limit))
                 return
             what = "ended, but their processes did not" if self.ranks else "did not start"
             message = f"The ranks {what} within {self._limit('startup')}."

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from harness.console import say
 from harness.findings import Finding
+from harness.launch.overlay import overlay_python
 from harness.placement import Placement
 from harness.preflight import report
 from harness.preflight.facts.interpreter import inspect_interpreter
 from harness.qualify.config import PREFLIGHT, QualifyConfig
 from harness.qualify.measured import Environment, Measured
-from harness.qualify.overlay import overlay_python
 from harness.qualify.reports.report import command_line
 from harness.qualify.runner import CommandRunner
 from harness.qualify.stored import Side

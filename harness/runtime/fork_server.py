@@ -8,6 +8,7 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import NoReturn
@@ -21,12 +22,13 @@ from harness.runtime.process_tree import adopt_orphans, end_own_descendants
 from harness.runtime.stacks import DUMP_SIGNAL
 
 
-def main() -> NoReturn:
+def main(path: Sequence[str] = ()) -> NoReturn:
+    """`path` is what this interpreter began with, which a script gets."""
     control_fd, lifeline_fd, backend = sys.argv[1:]
-    keep(int(control_fd), int(lifeline_fd), lambda control: _serve(control, backend))
+    keep(int(control_fd), int(lifeline_fd), lambda control: _serve(control, backend, path))
 
 
-def _serve(control: Channel, backend_name: str) -> NoReturn:
+def _serve(control: Channel, backend_name: str, path: Sequence[str]) -> NoReturn:
     adopt_orphans()
     faulthandler.enable()
     faulthandler.register(DUMP_SIGNAL)
@@ -50,7 +52,7 @@ def _serve(control: Channel, backend_name: str) -> NoReturn:
             pid = os.fork()
             if pid == 0:
                 control.connection.close()
-                _run_job(backend, order)
+                _run_job(backend, order | {"path": list(path)})
             status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
             end_own_descendants()
             control.emit(Ended(process="job", pid=pid, status=status))
@@ -58,12 +60,14 @@ def _serve(control: Channel, backend_name: str) -> NoReturn:
 
 
 def _run_job(backend: ModuleType, order: Message) -> NoReturn:
-    from harness.runtime.ranks import Ranks, fail  # imports torch, so not at the top
+    from harness.runtime.ranks import Leaving, Ranks, fail  # imports torch, so not at the top
     from harness.runtime.worker import Reporter
 
     reporter = Reporter(Channel.connect(order["address"]), None)
     try:
         backend.spawn(Ranks(order))
+    except Leaving as leaving:
+        sys.exit(leaving.code)
     except BaseException as error:
         fail(reporter, error)
     os._exit(0)

@@ -3,7 +3,7 @@
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TextIO
 
 from harness.events import Printed
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # Ranks may be threads, and they share `sys.stdout`.
 _local = threading.local()
+# In a script's process: is given the stream's name and each text, to look for losses.
+listener: Callable[[str, str], None] | None = None
 
 
 def install() -> None:
@@ -22,7 +24,7 @@ def install() -> None:
             setattr(sys, name, _RankStream(name, getattr(sys, name)))
 
 
-def route_this_thread(reporter: "Reporter") -> None:
+def route_this_thread(reporter: "Reporter | None") -> None:
     _local.route = os.getpid(), reporter
 
 
@@ -32,6 +34,8 @@ class _RankStream:
         self._original = original
 
     def write(self, text: str) -> int:
+        if listener and isinstance(text, str):
+            listener(self._name, text)
         pid, reporter = getattr(_local, "route", (None, None))
         # A forked data loader inherits the route, but must not write into the rank's channel.
         if reporter is None or pid != os.getpid() or not isinstance(text, str):

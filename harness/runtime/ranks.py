@@ -4,13 +4,16 @@ import faulthandler
 import os
 import select
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
+from types import TracebackType
 from typing import Any, NoReturn
 
 from harness import events
@@ -22,45 +25,60 @@ from harness.runtime.protocol import PeerLost, Runtime
 from harness.runtime.worker import Reporter, Worker
 
 
+class Leaving(SystemExit):
+    """Ends a script's process through the interpreter's own exit, and not at once."""
+
+
 class Ranks:
     def __init__(self, order: dict[str, Any]) -> None:
         """`order` is the supervisor's message: the job, and where to report."""
         self.order = order
         self.job = Job.from_json(order["job"])
         self._preempted = threading.Event()
-        self._reports_deaths = False
 
     def reporter(self, rank: int | None = None) -> Reporter:
         return Reporter(Channel.connect(self.order["address"]), rank)
 
-    def report_deaths(self) -> None:
-        """In the parent of the worker processes, before it starts them.
+    def without_recipe(self) -> "Ranks":
+        config = self.job.config.model_copy(update={"recipe": None})
+        return Ranks(self.order | {"job": replace(self.job, config=config).to_json()})
+
+    def report_deaths(self) -> Callable[[], None]:
+        """In the parent of the worker processes, before it starts them. Return what ends this.
 
         A process pool says only that it is broken. SIGCHLD tells which worker ended, and how.
         """
-        if self._reports_deaths:  # a script may spawn more than once
-            return
-        self._reports_deaths = True
         reporter = self.reporter()
 
         def report() -> None:
-            while True:
-                child = signal.sigwaitinfo([signal.SIGCHLD])
+            # The signal that this process sends itself is the end.
+            while (child := signal.sigwaitinfo([signal.SIGCHLD])).si_pid != os.getpid():
                 if child.si_code in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED):
                     sign = 1 if child.si_code == os.CLD_EXITED else -1
                     status = sign * child.si_status
                     reporter.emit(events.Ended(process="worker", pid=child.si_pid, status=status))
 
+        def end() -> None:
+            signal.pthread_kill(thread.ident or 0, signal.SIGCHLD)
+            thread.join()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-        threading.Thread(target=report, daemon=True).start()
+        thread = threading.Thread(target=report, daemon=True)
+        thread.start()
+        return end
+
+    def catch_crashes(self) -> None:
+        """Have this process write its stacks where the supervisor looks for them."""
+        dump = stacks.dump_file(Path(self.order["stacks"]), os.getpid()).open("a")
+        faulthandler.enable(dump)
+        faulthandler.register(stacks.DUMP_SIGNAL, dump)
 
     def prepare_process(self) -> None:
         """In the main thread of a worker process, before any device is touched."""
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
         output.install()
-        dump = stacks.dump_file(Path(self.order["stacks"]), os.getpid()).open("a")
-        faulthandler.enable(dump)
-        faulthandler.register(stacks.DUMP_SIGNAL, dump)
+        self.catch_crashes()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         channel = Channel.connect(self.order["address"])
         self._process = Reporter(channel, None)
@@ -144,16 +162,47 @@ class Ranks:
             )
 
 
+def fork_workers(
+    ranks: Ranks, count: int, work: Callable[[int], None], then: Callable[[], None]
+) -> NoReturn:
+    """Call `work` with its number in each of `count` processes, then `then` here, and wait."""
+    for number in range(count):
+        if os.fork() == 0:
+            reseed()
+            work(number)
+            raise Leaving
+    then()
+    reporter = ranks.reporter()
+    for _ in range(count):
+        pid, status = os.wait()
+        status = os.waitstatus_to_exitcode(status)
+        reporter.emit(events.Ended(process="worker", pid=pid, status=status))
+    os._exit(0)
+
+
+def reseed() -> None:
+    """Forks inherit the generators that the launcher's import seeded. New interpreters differ."""
+    sys.modules["torch"].default_generator.seed()
+    if generator := sys.modules.get("numpy.random"):
+        generator.seed()
+
+
 def _default_sigterm() -> None:
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def fail(reporter: Reporter, error: BaseException) -> NoReturn:
+def _past_the_harness(frames: TracebackType | None) -> TracebackType | None:
+    while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("harness.runtime"):
+        frames = frames.tb_next
+    return frames
+
+
+def fail(reporter: Reporter, error: BaseException, unranked: str = "The worker") -> NoReturn:
     """Report, and wait to be killed: leaving would make the peers fail with errors of their own."""
-    who = "The worker" if reporter.rank is None else f"Rank {reporter.rank}"
+    who = unranked if reporter.rank is None else f"Rank {reporter.rank}"
     place = where(reporter.phase, reporter.step)
-    frames = error.__traceback__ and error.__traceback__.tb_next
+    frames = _past_the_harness(error.__traceback__) or error.__traceback__
     trace = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if isinstance(error, HarnessError):
         known = error

@@ -1,19 +1,27 @@
 """Starting a user's script."""
 
-import sys
+import os
 
+from harness.runtime.program import Program
 from harness.runtime.ranks import Ranks
-from harness.runtime.xla.script import run_function, run_program
+from harness.runtime.xla.script import Script
+from recipes.script.entry import Source
 from recipes.script.spec import ScriptSpec
 
 
 def launch(ranks: Ranks) -> None:
     spec = ranks.job.config.recipe
     assert isinstance(spec, ScriptSpec)
-    # As `python file.py ARGS` would set them.
-    sys.argv = [str(spec.file), *spec.args]
-    sys.path.insert(0, str(spec.file.resolve().parent))
-    if spec.function and spec.takes_only_the_index():
-        run_function(ranks, spec.file, spec.function)
+    os.chdir(ranks.order["cwd"])
+    # Only the script's own call of `xmp.spawn` knows the further arguments of a function.
+    function = spec.function if spec.takes_only_the_index() else None
+    on_each_rank = function and not Source(spec.file).takes_the_host(function)
+    target = spec.module or os.path.expanduser(spec.program)  # noqa: PTH111 (keeps `./`)
+    program = Program(target=target, is_module=bool(spec.module), function=function, args=spec.args)
+    script = Script(ranks, program, spec.loss_pattern)
+    if spec.torchrun:
+        script.run_under_torchrun()
+    elif on_each_rank:
+        script.run_on_each_rank()
     else:
-        run_program(ranks, spec.file)
+        script.run_once()

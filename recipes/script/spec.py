@@ -1,20 +1,36 @@
-"""The keys of `recipe=script`, and what can be told of a script without running it."""
+"""The keys of `recipe=script`, and what can be told of a script without running it.
 
-import ast
+The workers import this too, in an environment that may have neither Hydra nor rich.
+"""
+
+import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from harness.backends import BACKENDS
-from harness.config.errors import suggest
 from harness.config.job import JobConfig, Needs, RecipeSpec
-from harness.config.schema import Text
+from harness.config.schema import Text, TrainConfig
 from harness.errors import WorkerError
 from harness.findings import Finding
+from harness.paths import CONF
 from harness.placement import Placement
-from harness.preflight.script.judging import script_needs
+from recipes.script.entry import Source, find_module
+
+_TRAIN_KEYS_THAT_APPLY = ("profile_from", "profile_steps")
+
+
+def _has_a_group(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression ({error})") from error
+    if not groups:
+        raise ValueError(r"it needs a group around the number, as in 'cost=(\S+)'")
+    return pattern
 
 
 def _as_arguments(value: Any) -> Any:
@@ -28,13 +44,30 @@ def _as_arguments(value: Any) -> Any:
 class ScriptSpec(RecipeSpec):
     entry: Text
     args: Annotated[list[str], BeforeValidator(_as_arguments)]
+    torchrun: bool = False
+    loss_pattern: Annotated[Text, AfterValidator(_has_a_group)] | None = None
 
     launch = "recipes.script.recipe:launch"
     trains = False
+    # All that `python=PATH` may add to the user's environment.
+    worker_packages: ClassVar = ("packaging", "psutil", "pydantic", "PyYAML")
+
+    @property
+    def program(self) -> str:
+        return self.entry.removesuffix(f":{self.function}") if self.function else self.entry
+
+    @property
+    def module(self) -> str | None:
+        name = self.program
+        dotted_name = all(part.isidentifier() for part in name.split("."))
+        return (
+            name if dotted_name and not name.endswith(".py") and not Path(name).is_file() else None
+        )
 
     @property
     def file(self) -> Path:
-        return Path(self.entry.removesuffix(f":{self.function}")).expanduser()
+        found = self.module and find_module(self.module, as_program=not self.function)
+        return found or Path(self.program).expanduser()
 
     @property
     def function(self) -> str | None:
@@ -42,54 +75,84 @@ class ScriptSpec(RecipeSpec):
         return name if ":" in self.entry and name.isidentifier() else None
 
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
+        from harness.preflight.script.judging import script_needs
+
         return Needs() if self._problem(config) else script_needs(self.file, self.function)
 
     def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
-        problem = self._problem(config)
-        if problem is None:
-            return [Finding("recipe.entry", "ok", self.entry)]
-        return [Finding("recipe.entry", "fail", problem[0], "No rank could start.", problem[1])]
+        if problem := self._problem(config) or self._torchrun_problem(config, placement):
+            return [Finding("recipe.entry", "fail", problem[0], "No rank could start.", problem[1])]
+        return [Finding("recipe.entry", "ok", self.entry)]
+
+    def prepare(self, config: JobConfig, say: Callable[[str], None]) -> dict[str, Any]:
+        from harness.console import warn
+
+        if unused := _unused_keys(config):
+            warn(f"A script ignores {', '.join(unused)}. Pass its own flags after `--`.")
+        return {}
 
     def judge(self, metrics: dict[str, Any]) -> None:
-        if not metrics.get("graphs"):
+        from harness.console import warn
+
+        # There is a count if the script started ranks or trained.
+        if metrics.get("graphs") == 0:
             raise WorkerError(
                 f"{self.entry} ended without executing one XLA graph, so whatever it computed ran "
                 "on the host's CPU. Look for a forgotten flag such as --use-tpu, and move the "
                 "model and its batches to torch_xla.device().",
                 phase="script",
             )
+        if "graphs" not in metrics:
+            warn(f"{self.entry} ran no XLA graph in its own process, so no step was measured.")
 
     def takes_only_the_index(self) -> bool:
         """Say whether the function needs none of the script's own `xmp.spawn` arguments."""
-        definitions = [
-            node
-            for node in self._parse().body
-            if isinstance(node, ast.FunctionDef) and node.name == self.function
-        ]
-        if not definitions:
-            return self.function is not None
-        arguments = definitions[-1].args
-        return len(arguments.posonlyargs + arguments.args) - len(arguments.defaults) <= 1
-
-    def _parse(self) -> ast.Module:
-        return ast.parse(self.file.read_bytes(), str(self.file))
+        if not self.function:
+            return False
+        return Source(self.file).required_arguments(self.function) <= 1
 
     def _problem(self, config: JobConfig) -> tuple[str, str] | None:
+        from harness.config.errors import suggest
+
         if "torch_xla" not in BACKENDS[config.runtime.backend].packages:
             return "a script calls torch_xla itself", "leave out runtime.backend=eager"
+        if self.module and not self.file.is_file():
+            return (
+                f"{self.module} is no file, and no module that can be run from {Path.cwd()}",
+                "run from the folder that holds its package, or set recipe.entry=path/to/file.py",
+            )
         try:
-            tree = self._parse()
+            source = Source(self.file)
         except OSError as error:
-            return f"{self.file}: {error.strerror}", "set recipe.entry=path/to/file.py:_mp_fn"
+            return f"{self.file}: {error.strerror}", "set recipe.entry=path/to/file.py"
         except (SyntaxError, ValueError) as error:
             return f"{self.file} is not valid Python: {error}", "mend that line"
-        names = {
-            getattr(node, field, None)
-            for node in ast.walk(tree)
-            for field in ("id", "name", "asname")
-        }
-        if self.function and self.function not in names and "*" not in names:
-            functions = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
-            found = f"{self.file} has no {self.function}. {suggest(self.function, functions)}"
+        if self.function and not source.may_define(self.function):
+            near = suggest(self.function, list(source.functions))
+            found = f"{self.file} has no {self.function}. {near}"
             return found.strip(), "name the function that the script gives to xmp.spawn"
         return None
+
+    def _torchrun_problem(self, config: JobConfig, placement: Placement) -> tuple[str, str] | None:
+        threads = placement.local_devices // placement.processes
+        if not self.torchrun or threads == 1 or config.runtime.mode == "spmd":
+            return None
+        return (
+            f"torchrun gives each rank a process, and here {threads} devices share one",
+            "use runtime.devices=1, or leave out recipe.torchrun if the script can spawn",
+        )
+
+
+def _unused_keys(config: JobConfig) -> list[str]:
+    """A script has its own seed, loop, optimiser and checkpoints."""
+    from omegaconf import OmegaConf
+
+    defaults: Any = OmegaConf.load(CONF / "config.yaml")
+    train = TrainConfig.model_validate(OmegaConf.to_container(defaults.train))
+    changed = {
+        "seed": config.seed != defaults.seed,
+        "runtime.execution": config.runtime.execution != defaults.runtime.execution,
+    }
+    for key, value in config.train:
+        changed[f"train.{key}"] = value != getattr(train, key) and key not in _TRAIN_KEYS_THAT_APPLY
+    return [key for key in changed if changed[key]]

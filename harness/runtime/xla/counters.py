@@ -22,6 +22,13 @@ def graphs() -> int:
     return sum(metrics.counter_value(name) or 0 for name in ("CachedCompile", "UncachedCompile"))
 
 
+def execution_ends() -> tuple[int, list[float]]:
+    """The wall times at which the latest graphs ended, and how many ended before those."""
+    data = metrics.metric_data("ExecuteReplicatedTime") or metrics.metric_data("ExecuteTime")
+    count, _, samples = data or (0, 0, ())
+    return count - len(samples), [at for at, _ in samples]
+
+
 def fallback_calls() -> dict[str, int]:
     names = [name for name in metrics.counter_names() if name.startswith("aten::")]
     return {name: metrics.counter_value(name) for name in sorted(names)}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch_xla
 from torch_xla import _XLAC
-from torch_xla._internal import pjrt
+from torch_xla._internal import pjrt, tpu
 
 _missing: dict[str, list[str]] = defaultdict(list)
 
@@ -51,10 +51,25 @@ runtime_devices = _part("_xla_get_runtime_devices", "spmd")
 
 # Every way to sync ends in this: sync, mark_step, the loaders and compile.
 step_marker = _part("_xla_step_marker", "script")
+allow_execution = _part("_set_allow_execution", "script")
+run_on_each_device = _part("spawn_threads", "script", pjrt)
+# This only sets variables, and so leaves the start of the runtime to the script.
+narrow_to_one_chip = _part("configure_one_chip_topology", "script", tpu)
+# torch_xla's import calls these two.
+set_default_variables = _part("_setup_default_env", "script", torch_xla)
+set_default_flags = _part("_setup_xla_flags", "script", torch_xla)
 
 
 def replace_step_marker(function: Any) -> None:
     _XLAC._xla_step_marker = function
+
+
+def replace_run_compiled(function: Any) -> None:
+    _XLAC._run_cached_graph = function
+
+
+def always_allow_execution() -> None:
+    _XLAC._set_allow_execution = lambda allowed: allow_execution(True)
 
 
 def replace_start_pool_process(function: Any) -> None:

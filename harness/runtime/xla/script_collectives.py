@@ -2,16 +2,21 @@
 
 They match only if every rank runs the same executable at the same time. A script's graphs may
 differ by rank, and run at any `.item()`. So each collective gets a graph to itself.
-None of this is used on a TPU.
+A TPU needs none of that.
 """
 
 import functools
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
 
+from harness.errors import ConfigError
+from harness.placement import Placement
 from harness.runtime.xla import private
 from harness.runtime.xla.lockstep import CpuLockstep
 
@@ -29,6 +34,8 @@ def isolate_collectives(lockstep: CpuLockstep) -> None:
     def isolated(collective: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(collective)
         def call(*arguments: Any, **options: Any) -> Any:
+            if xr.is_spmd():
+                return collective(*arguments, **options)
             flush()
             result = collective(*arguments, **options)
             with lockstep.turn():
@@ -39,3 +46,32 @@ def isolate_collectives(lockstep: CpuLockstep) -> None:
 
     for name in _COLLECTIVES:
         setattr(xm, name, isolated(getattr(xm, name)))
+    # `compile(full_graph=True)` would refuse these graphs, and those of every other thread too.
+    private.always_allow_execution()
+
+
+def refuse_process_groups(placement: Placement) -> None:
+    """For ranks that are threads, which would all take the number of the last to join."""
+    # On a v2 or v3 chip, this module gives each thread a world of its own.
+    cure = "torch_xla.experimental.pjrt_backend"
+    on_tpu = placement.device == "tpu"
+    fix = f"Add `import {cure}` to the script" if on_tpu else "Use runtime.devices=1"
+
+    def refuse() -> NoReturn:
+        raise ConfigError(
+            "torch.distributed keeps one rank for a process, and on these devices several ranks "
+            "are threads of one. They would share a number, and so read the same data and get "
+            f"wrong sums. {fix}, or use the collectives of torch_xla.core.xla_model."
+        )
+
+    def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            if not xr.is_spmd() and not (on_tpu and cure in sys.modules):
+                refuse()
+            return function(*arguments, **options)
+
+        return call
+
+    # `init_process_group` calls these, and the script may have imported it by name already.
+    for name in ("rendezvous", "_new_process_group_helper"):
+        setattr(dist.distributed_c10d, name, guarded(getattr(dist.distributed_c10d, name)))

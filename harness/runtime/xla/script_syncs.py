@@ -1,100 +1,128 @@
-"""A script's syncs, as the heartbeat and the step count of the rank that makes them."""
+"""What a process of a script does, passed to the rank that did it: syncs, optimisers, output."""
 
+import os
+import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import torch_xla
-import torch_xla.core.xla_model as xm
-import torch_xla.runtime as xr
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from harness.events import Counted
-from harness.runtime.worker import Worker
+from harness import reporting
+from harness.job import Job
+from harness.runtime import output
+from harness.runtime.worker import Reporter
 from harness.runtime.xla import counters, private
+from harness.runtime.xla.script_steps import RankSteps
 
-_WARMUP_SYNCS = 2
-_MOST_WARNINGS = 5
 _LOOK_EVERY_S = 0.2
 
 
 class SyncWatch:
+    """One in each process. A fork of that process, such as a data loader's, is not watched."""
+
     def __init__(self) -> None:
-        self._ranks: dict[int, _RankSyncs] = {}
+        # Called once, at the first sign that this process uses a device.
+        self.on_first_use: Callable[[], None] | None = None
+        self._ranks: dict[int, RankSteps] = {}
+        self._threads = 1
+        self._lock = threading.RLock()
+        self._counts = self._totals = (0, 0)
+        self._replays = 0
         private.replace_step_marker(self._sync)
+        private.replace_run_compiled(self._replay)
+        register_optimizer_step_post_hook(self._optimized)
+        output.listener, reporting.receiver = self._printed, self._report
+        os.register_at_fork(after_in_child=self._forget)
         threading.Thread(target=self._follow_compiles, daemon=True).start()
 
-    @contextmanager
-    def watching(self, worker: Worker) -> Iterator[None]:
-        rank = self._ranks[threading.get_ident()] = _RankSyncs(worker)
-        yield
-        # Another rank of this process may be in a collective that waits for other processes.
-        xm.wait_device_ops([] if xr.is_spmd() else xm.xla_real_devices([torch_xla.device()]))
+    def add(
+        self, job: Job, reporter: Reporter, loss_pattern: str | None, leads: bool, threads: int = 1
+    ) -> RankSteps:
+        """Watch the calling thread as one of this process's `threads` ranks."""
+        self._threads = threads
+        rank = self._ranks[threading.get_ident()] = RankSteps(
+            job, reporter, self.totals, loss_pattern=loss_pattern, leads=leads, threads=threads
+        )
+        return rank
+
+    def remove(self) -> None:
         del self._ranks[threading.get_ident()]
-        rank.report()
+
+    def totals(self) -> tuple[int, int]:
+        """Graphs run and compiles begun. They go on rising if a script clears the counters."""
+        with self._lock:
+            counts = counters.graphs(), counters.compiles_begun()
+            if counts != self._counts:
+                before = (0, 0) if counts[0] < self._counts[0] else self._counts
+                graphs, compiles = self._totals
+                self._totals = graphs + counts[0] - before[0], compiles + counts[1] - before[1]
+                self._counts = counts
+            return self._totals[0] + self._replays, self._totals[1]
+
+    def note_use(self) -> None:
+        with self._lock:
+            if first_use := self.on_first_use:
+                self.on_first_use = None
+                first_use()
+
+    def _forget(self) -> None:
+        self._ranks, self._lock, self.on_first_use = {}, threading.RLock(), None
+
+    def _rank(self, or_first: bool = False) -> RankSteps | None:
+        """A thread that the script started works for the process's rank, if it has just one."""
+        rank = self._ranks.get(threading.get_ident())
+        if not rank and (or_first or self._threads == 1):
+            return next(iter(list(self._ranks.values())), None)
+        return rank
 
     def _sync(self, *arguments: Any, **options: Any) -> None:
-        private.step_marker(*arguments, **options)
-        if rank := self._ranks.get(threading.get_ident()):
-            rank.synced()
+        if self.on_first_use:
+            self.note_use()
+        if rank := self._rank():
+            rank.sync(lambda: private.step_marker(*arguments, **options))
+        else:
+            private.step_marker(*arguments, **options)
+
+    def _replay(self, *arguments: Any) -> Any:
+        """`torch.compile` runs its graphs this way, which no counter of torch_xla's sees."""
+        self._replays += 1
+        return private.run_compiled(*arguments)
+
+    def _optimized(self, optimizer: Any, arguments: Any, options: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self.on_first_use and self.totals()[0]:
+            self.note_use()
+        if rank := self._rank():
+            rank.optimized(id(optimizer))
+
+    def _printed(self, stream: str, text: str) -> None:
+        if rank := self._rank(or_first=True):
+            rank.printed(stream, text)
+
+    def _report(self, scalars: dict[str, Any]) -> None:
+        if rank := self._rank(or_first=True):
+            rank.report(scalars)
 
     def _follow_compiles(self) -> None:
         """A compile has a longer deadline, and any line of a script may start one."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         graphs = 0
         while True:
             time.sleep(_LOOK_EVERY_S)
-            before, graphs = graphs, counters.graphs()
+            before, graphs = graphs, self.totals()[0]
+            if not graphs:
+                continue
+            self.note_use()
             compiling = counters.compiles_begun() > counters.compiles()
             for rank in list(self._ranks.values()):
-                rank.look(compiling, graphs_ran=graphs != before)
-
-
-class _RankSyncs:
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self._syncs = self._working_syncs = 0
-        self._graphs = counters.graphs()
-        self._compiles = self._warm_compiles = counters.compiles()
-
-    def look(self, compiling: bool, graphs_ran: bool) -> None:
-        reporter = self._worker.reporter
-        if compiling != (reporter.phase == "compile"):
-            reporter.at("compile" if compiling else "script" if self._syncs else "startup")
-        elif graphs_ran and not self._syncs:
-            # A script may never sync, and run its graphs by reading results.
-            reporter.at(reporter.phase)
-
-    def synced(self) -> None:
-        self._syncs += 1
-        self._worker.reporter.at("script", self._syncs)
-        graphs, compiles = counters.graphs(), counters.compiles()
-        warm = self._working_syncs >= _WARMUP_SYNCS
-        # A loader syncs before the first batch, with nothing to run.
-        self._working_syncs += graphs != self._graphs
-        self._graphs = graphs
-        if not warm:
-            self._warm_compiles = compiles
-        if compiles != self._compiles:
-            if 0 < compiles - self._warm_compiles <= _MOST_WARNINGS:
-                self._worker.say(
-                    f"A compile after warm-up, by sync {self._syncs}. If this repeats, a shape or "
-                    "a Python value changes between steps: PT_XLA_DEBUG_LEVEL=1 shows where.",
-                    warning=True,
-                )
-            self._compiles = compiles
-            self.report()
-
-    def report(self) -> None:
-        """The supervisor keeps the most of each, so a script may clear torch_xla's counters."""
-        compiles = counters.compiles()
-        values = {
-            "syncs": self._syncs,
-            "graphs": counters.graphs(),
-            "compiles": compiles,
-            "cpu_fallbacks": list(counters.fallback_calls()),
-            **self._worker.device_memory(),
-        }
-        if self._working_syncs >= _WARMUP_SYNCS:
-            values["compiles_after_warmup"] = max(0, compiles - self._warm_compiles)
-        self._worker.reporter.emit(Counted(values=values))
+                reporter = rank.reporter
+                if compiling != (reporter.phase == "compile"):
+                    began = rank.syncs or rank.step
+                    reporter.at("compile" if compiling else "script" if began else "startup")
+                elif graphs != before and (self._threads == 1 or not rank.syncs):
+                    # A script may run its graphs by reading results, without a sync.
+                    reporter.at(reporter.phase)

@@ -47,30 +47,36 @@ def spawn_workers(
     in_this_process |= spmd or (job.placement.device == "tpu" and job.placement.devices == 1)
     if in_this_process:
         process.prepare()
-        process.start_runtime(None, _start_spmd if spmd else private.start_one_process)
-    else:
-        process.ranks.report_deaths()
-        # The pool would keep an error of this call to itself until all processes had ended.
-        private.replace_start_pool_process(_start_chip)
-    _xmp_spawn(process, nprocs=1 if in_this_process else None, start_method=start_method)
+        process.start_runtime(None, start_spmd if spmd else private.start_one_process)
+        _xmp_spawn(process, nprocs=1)
+        return
+    stop_reporting = process.ranks.report_deaths()
+    # The pool would keep an error of this call to itself until all processes had ended.
+    private.replace_start_pool_process(_start_chip)
+    _xmp_spawn(process, start_method=start_method)
+    # A script may go on, with children of its own.
+    stop_reporting()
 
 
-def _start_spmd() -> None:
-    xr.use_spmd()
+def start_spmd() -> None:
+    if not xr.is_spmd():
+        xr.use_spmd()
     # Start the runtime now, or nprocs=1 would narrow a TPU host to one chip.
     xr.global_runtime_device_count()
 
 
 def _start_chip(local_rank: int, local_world_size: int) -> None:
-    chip = local_rank if _arrived.ranks.job.placement.device == "tpu" else None
-    _arrived.start_runtime(chip, lambda: private.start_pool_process(local_rank, local_world_size))
+    _arrived.start_chip(local_rank, local_world_size)
 
 
 class WorkerProcess:
     """The function that `xmp.spawn` calls on each rank, with what a process's ranks share."""
 
+    owns_compile_cache = True
+
     def __init__(self, ranks: Ranks, *extra: Any) -> None:
         self.ranks = ranks
+        self.spmd = ranks.job.config.runtime.mode == "spmd"
         self.extra = extra
 
     def __reduce__(self) -> tuple[Callable[..., "WorkerProcess"], tuple[Any, ...]]:
@@ -80,25 +86,25 @@ class WorkerProcess:
     def prepare(self) -> None:
         self.ranks.prepare_process()
         config, placement = self.ranks.job.config, self.ranks.job.placement
-        replicas = config.runtime.mode == "replicas"
-        threads = placement.local_devices // placement.processes if replicas else 1
+        threads = 1 if self.spmd else placement.local_devices // placement.processes
         on_cpu = placement.device == "cpu"
         self.lockstep = CpuLockstep(threads) if on_cpu and threads > 1 else Lockstep(threads)
         if config.runtime.precision == "highest":
             torch_xla.backends.set_mat_mul_precision("highest")
+
+    def start_chip(self, local_rank: int, local_world_size: int) -> None:
+        chip = local_rank if self.ranks.job.placement.device == "tpu" else None
+        self.start_runtime(chip, lambda: private.start_pool_process(local_rank, local_world_size))
 
     def start_runtime(self, chip: int | None, start: Callable[[], None]) -> None:
         """In the process's main thread. `chip` is its number on this host, if it has just one."""
         with self.ranks.opening_devices(chip):
             start()
         job = self.ranks.job
-        # A script sets up its own.
-        is_ours = job.probe or not (job.config.recipe and job.config.recipe.launch)
-        self._cache = compile_cache.CompileCache(job) if is_ours else None
+        self._cache = compile_cache.CompileCache(job) if self.owns_compile_cache else None
 
     def __call__(self, index: int) -> None:
-        spmd = self.ranks.job.config.runtime.mode == "spmd"
-        rank, local_rank = (xr.process_index(), 0) if spmd else (index, xr.local_ordinal())
+        rank, local_rank = (xr.process_index(), 0) if self.spmd else (index, xr.local_ordinal())
         self.ranks.run_rank(rank, local_rank, lambda: self._connect(rank, local_rank), self.main)
         self.lockstep.leave()
 
@@ -114,9 +120,8 @@ class WorkerProcess:
                 self.ranks.reporter(rank).note(text, warning=True)
 
         self.lockstep.join()
-        runtime = self.ranks.job.config.runtime
-        kind = SpmdRuntime if runtime.mode == "spmd" else XlaRuntime
-        return kind(runtime.execution, self.lockstep, warn)
+        kind = SpmdRuntime if self.spmd else XlaRuntime
+        return kind(self.ranks.job.config.runtime.execution, self.lockstep, warn)
 
 
 def _arrive(kind: type[WorkerProcess], order: dict[str, Any], extra: tuple[Any, ...]) -> Any:

@@ -1,18 +1,9 @@
-import textwrap
-
 import pytest
 
 from harness.placement import Placement
 from tests.jobs import SPMD, config_of, devices
+from tests.recipes.script.scripts import write_script
 
-IMPORTS = """\
-import json, sys, time
-import torch, torch_xla
-import torch_xla.core.xla_model as xm
-import torch_xla.distributed.parallel_loader as pl
-import torch_xla.distributed.xla_multiprocessing as xmp
-import torch_xla.runtime as xr
-"""
 STEPS = """
 def _mp_fn(index):
     x = torch.ones(4, device=torch_xla.device())
@@ -26,12 +17,7 @@ def _mp_fn(index):
 
 @pytest.fixture
 def script(tmp_path):
-    def write(body, function=":_mp_fn"):
-        file = tmp_path / "train.py"
-        file.write_text(IMPORTS + textwrap.dedent(body))
-        return ["recipe=script", f"recipe.entry='{file}{function}'"]
-
-    return write
+    return lambda body, function=":_mp_fn": write_script(tmp_path, body, function)
 
 
 def test_an_ordinary_script_trains_with_its_own_collectives(jobs, script, tmp_path, capsys):
@@ -79,17 +65,159 @@ def test_a_function_gets_the_arguments_that_its_script_passes(jobs, script, caps
     assert {"0 7.0", "1 7.0"} <= set(capsys.readouterr().out.splitlines())
 
 
-def test_an_spmd_script(jobs, script, capsys):
-    job = script("""
-        xr.use_spmd()
+SHARDED = """
+def total():
+    print(xr.global_runtime_device_count(), torch.ones(4, device="xla").sum().cpu().item())
+"""
 
-        def _mp_fn(index):
-            print(xr.global_runtime_device_count(), torch.ones(4, device="xla").sum().cpu().item())
-    """)
-    assert jobs.run(*job, *SPMD, *devices(2)).error is None
-    assert "2 4.0" in capsys.readouterr().out
-    error = jobs.run(*job, *devices(2)).error
+
+@pytest.mark.parametrize(
+    ("body", "function", "keys"),
+    [
+        ("xr.use_spmd()\ndef _mp_fn(index): total()", ":_mp_fn", []),
+        ("xr.use_spmd()\ndef _mp_fn(index): total()", ":_mp_fn", SPMD),
+        ("def _mp_fn(index): total()", ":_mp_fn", SPMD),
+        ("def _mp_fn(index): xr.use_spmd(); total()", ":_mp_fn", []),
+        ("def main():\n if True: xr.use_spmd()\n total()", ":main", []),
+        ("xr.use_spmd(); total()", "", []),
+        ("xr.use_spmd(); xmp.spawn(lambda index: total(), nprocs=1)", "", []),
+    ],
+)
+def test_an_spmd_script_runs_once(jobs, script, capsys, body, function, keys):
+    assert jobs.run(*script(SHARDED + body, function), *keys, *devices(2)).metrics["graphs"] == 1
+    assert capsys.readouterr().out.splitlines().count("2 4.0") == 1
+
+
+def test_a_rank_that_switches_spmd_on_is_refused(jobs, script):
+    error = jobs.run(*script("def _mp_fn(index):\n if True: xr.use_spmd()"), *devices(2)).error
     assert (error.exit_code, "runtime.mode=spmd" in error.message) == (2, True)
+
+
+SAYS_ITS_RANK = """
+def work(index=None):
+    print("rank", xr.global_ordinal(), (torch.ones(1, device="xla") + 1).item())
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "function", "ranks"),
+    [
+        ("def main(): work()", ":main", [0, 1]),
+        ("def main(argv=None): assert argv is None; work()", ":main", [0, 1]),
+        ("def main(): torch_xla.launch(work, start_method='fork')", ":main", [0, 1]),
+        ("work()", "", [0]),
+        ("torch_xla.launch(work, debug_single_process=True)", "", [0]),
+        ("for _ in 'ab': xmp.spawn(work, start_method='fork')", "", [0, 0, 1, 1]),
+    ],
+)
+def test_each_way_to_start(jobs, script, capsys, body, function, ranks):
+    assert jobs.run(*script(SAYS_ITS_RANK + body, function), *devices(2)).error is None
+    out, err = capsys.readouterr()
+    said = sorted(line for line in out.splitlines() if line.startswith("rank"))
+    assert (said, "warning" in err) == ([f"rank {rank} 2.0" for rank in ranks], False)
+
+
+def test_a_function_of_a_module(jobs, tmp_path, monkeypatch, capsys):
+    (tmp_path / "recipes").mkdir()
+    write_script(tmp_path / "recipes", "from . import rate" + SAYS_ITS_RANK)
+    (tmp_path / "recipes" / "rate.py").touch()
+    monkeypatch.chdir(tmp_path)
+    assert jobs.run("recipe=script", "recipe.entry=recipes.train:work", *devices(2)).error is None
+    assert "rank 1 2.0" in capsys.readouterr().out
+
+
+TORCHRUN = """
+import torch.distributed as dist
+if __name__ == "__main__":
+    dist.init_process_group("xla", init_method="xla://")
+    x = torch.tensor([float(dist.get_rank())]).to(torch_xla.device()) + 1
+    dist.all_reduce(x)
+    torch_xla.sync()
+    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+    print("sum", x.item(), *map(os.environ.get, names), dist.is_torchelastic_launched())
+"""
+
+
+def test_torchrun(jobs, script, capsys):
+    job = [*script(TORCHRUN, ""), "recipe.torchrun=true"]
+    assert jobs.run(*job).metrics["steps"] == 1
+    assert "sum 1.0 0 0 1 True" in capsys.readouterr().out
+    error = jobs.run(*job, *devices(2)).error
+    assert (error.exit_code, "2 devices share one" in error.message) == (3, True)
+
+
+def test_torchrun_gives_each_chip_a_process(stand_in, script, capsys):
+    job = [*script(TORCHRUN, ""), "recipe.torchrun=true"]
+    assert stand_in.become("v4-8").run(*job).metrics["device_peak_bytes"] > 0
+    lines = {line for line in capsys.readouterr().out.splitlines() if line.startswith("sum")}
+    assert lines == {f"sum 10.0 {rank} {rank} 4 True" for rank in range(4)}
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("def _mp_fn(index): print('of', xr.world_size()); total()", ["of 4"] * 4),
+        ("xr.use_spmd()\ndef _mp_fn(index): print('of', xr.world_size()); total()", ["of 1"]),
+    ],
+)
+def test_a_function_on_several_chips(stand_in, script, capsys, body, said):
+    assert stand_in.become("v4-8").run(*script(SHARDED + body)).error is None
+    assert [line for line in capsys.readouterr().out.splitlines() if line[:3] == "of "] == said
+
+
+def test_a_process_group_of_threads_is_refused(jobs, script):
+    job = script("""
+        from torch.distributed import init_process_group
+        def _mp_fn(index):
+            init_process_group("xla", init_method="xla://")
+    """)
+    error = jobs.run(*job, *devices(2)).error
+    assert (error.exit_code, "threads of one" in error.message) == (2, True)
+
+
+def test_a_full_graph_may_hold_a_collective(jobs, script, capsys):
+    job = script("""
+        def _mp_fn(index):
+            weight = torch.nn.Parameter(torch.ones(1).to("xla"))
+            optimizer = torch.optim.SGD([weight], 0.25)
+
+            @torch_xla.compile(full_graph=True)
+            def step(x):
+                optimizer.zero_grad()
+                (weight * x).sum().backward()
+                xm.optimizer_step(optimizer)
+
+            for _ in range(4):
+                step(torch.tensor([2.0 + 2 * index]).to("xla"))
+            print("weight", weight.item())
+    """)
+    assert jobs.run(*job, *devices(2)).metrics["steps"] == 4
+    assert capsys.readouterr().out.count("weight -2.0") == 2
+
+
+def test_a_script_that_needs_no_device_passes_with_a_warning(jobs, script, capsys):
+    assert "graphs" not in jobs.run(*script("print('usage'); sys.exit(0)", "")).metrics
+    assert "ran no XLA graph" in capsys.readouterr().err
+
+
+def test_training_on_the_host_fails(jobs, script):
+    job = script("torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()", "")
+    assert "without executing one XLA graph" in jobs.run(*job).error.message
+
+
+@pytest.mark.parametrize(
+    ("first", "key"), [("", "startup_s=2"), ("torch_xla.sync()\n", "step_s=1")]
+)
+def test_a_script_that_hangs_without_spawning_shows_its_stack(jobs, script, first, key):
+    job = script(f"def stuck(): time.sleep(600)\n{first}stuck()", "")
+    error = jobs.run(*job, f"watchdog.{key}").error
+    assert (error.exit_code, key in error.message, "in stuck" in error.message) == (5, True, True)
+
+
+def test_keys_that_a_script_ignores_get_a_warning(script, capsys):
+    config = config_of(*script("", ""), "train.steps=5", "seed=3", "train.profile_from=2")
+    config.recipe.prepare(config, print)
+    assert "A script ignores seed, train.steps. Pass" in capsys.readouterr().err
 
 
 def test_a_script_that_never_uses_the_device_fails(jobs, script):
@@ -128,7 +256,7 @@ def test_a_rank_that_leaves_the_others_behind_fails_at_once(jobs, script, step, 
 def test_a_graph_that_changes_at_every_step_is_counted(jobs, script, capsys):
     metrics = jobs.run(*script(STEPS.format("torch.cat([x, x])", "pass"))).metrics
     assert (metrics["compiles"], metrics["compiles_after_warmup"]) == (8, 6)
-    assert "A compile after warm-up, by sync 3" in capsys.readouterr().err
+    assert "5 steps have compiled after warm-up, by step 7" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

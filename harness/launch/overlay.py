@@ -9,32 +9,57 @@ import hashlib
 import os
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
+from harness.config.job import JobConfig
 from harness.console import say
 from harness.distribution import own_requirements
 from harness.errors import PreflightError
 from harness.paths import INSTALL_ROOT, cache_folder
 from harness.pod.agent import PACKAGES
-from harness.preflight.facts.interpreter import Interpreter
+from harness.preflight.facts.interpreter import Interpreter, inspect_interpreter
 from harness.preflight.facts.packages import read_packages
 
 _OLDEST_PYTHON = Version("3.10")
 _SHOWN = 2000
 
 
-def overlay_python(theirs: Interpreter) -> str:
+def chosen_python(config: JobConfig) -> str | None:
+    """The interpreter of `python=PATH`, for the commands that have that key."""
+    return getattr(config, "python", None)
+
+
+def worker_python(config: JobConfig) -> tuple[str, list[str]]:
+    """The interpreter that a job's workers run in, and its `sys.path`."""
+    if not (chosen := chosen_python(config)):
+        return sys.executable, sys.path
+    theirs = inspect_interpreter(chosen)
+    python = overlay_python(theirs, getattr(config.recipe, "worker_packages", None))
+    own = _site_packages(Path(python).parent.parent, theirs)
+    # A user's recipe keeps its modules beside its config, and the supervisor has found those.
+    module = sys.modules[type(config.recipe).__module__]
+    home = Path(str(module.__file__)).parents[module.__name__.count(".")]
+    beside = [] if module.__name__.startswith("recipes.") else [str(home)]
+    return python, [str(own), *filter(None, theirs.path), *beside]
+
+
+def overlay_python(theirs: Interpreter, only: Collection[str] | None = None) -> str:
+    """`only` names those of the harness's requirements that the job needs, if not all."""
     if theirs.version < _OLDEST_PYTHON:
         raise PreflightError(
-            f"{theirs.executable} is Python {theirs.version}, and suites need {_OLDEST_PYTHON} or "
+            f"{theirs.executable} is Python {theirs.version}, and jobs need {_OLDEST_PYTHON} or "
             f"later. `doctor python={theirs.executable}` can still examine it."
         )
     installed = read_packages(theirs.path).active
     # NumPy is part of what is tested, so pip may not put another in front of it.
     kept = [f"numpy=={installed['numpy'].version}"] if "numpy" in installed else []
     requirements = [line for line in own_requirements() if not (kept and line.startswith("numpy"))]
+    if only is not None:
+        requirements = [line for line in requirements if Requirement(line).name in only]
     identity = repr((theirs.executable, theirs.version, INSTALL_ROOT, kept, requirements))
     folder = cache_folder() / "overlays" / hashlib.sha256(identity.encode()).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
@@ -44,12 +69,18 @@ def overlay_python(theirs: Interpreter) -> str:
         if not Path(python).exists():
             say(f"Installing what the harness needs beside {theirs.executable}, in {folder}.")
             _call([theirs.executable, "-m", "venv", "--without-pip", str(folder)])
-        _link(
-            folder / "lib" / f"python{theirs.markers['python_version']}" / "site-packages", theirs
-        )
-        pip = [sys.executable, "-m", "pip", "--python", python, "--disable-pip-version-check"]
-        _call([*pip, "install", "--quiet", *requirements, *kept])
+        _link(_site_packages(folder, theirs), theirs)
+        # pip takes seconds to find that nothing is missing.
+        stamp, state = folder / "made-for", repr({n: p.version for n, p in installed.items()})
+        if not stamp.exists() or stamp.read_text() != state:
+            pip = [sys.executable, "-m", "pip", "--python", python, "--disable-pip-version-check"]
+            _call([*pip, "install", "--quiet", *requirements, *kept])
+            stamp.write_text(state)
     return python
+
+
+def _site_packages(overlay: Path, theirs: Interpreter) -> Path:
+    return overlay / "lib" / f"python{theirs.markers['python_version']}" / "site-packages"
 
 
 def _link(packages: Path, theirs: Interpreter) -> None:
