@@ -45,6 +45,9 @@ def isolated_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(HOST_VARIABLES)]:
             patch.delenv(name)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # Compiling is most of the tests' time, and LLVM's optimisations are two thirds of that.
+        # XLA's own passes still run, and they are all that a TPU's compiler shares with this one.
+        patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
         yield
 
 
