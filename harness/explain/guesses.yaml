@@ -1,6 +1,6 @@
 # For an error that no signature knows. The first entry that fits is shown, as a guess.
-# `frames` tests the deepest frame, which ends in "user code" if it is in no installed package.
-# `match` tests the error's kind (exception, fatal or signal), type and message.
+# `frames` tests the deepest frame, written after "package NAME" or "user code".
+# `match` tests "kind exception", "kind fatal" or "kind signal", and then its type and message.
 
 - id: interrupted
   match: [KeyboardInterrupt]
@@ -15,7 +15,7 @@
     source line of each operation into the graph.
 
 - id: lazy_failure
-  frames: [torch_xla.py ... in sync, in mark_step, parallel_loader.py, in _tensor_str, _tensor_str.py]
+  frames: [torch_xla.py ... in sync, in mark_step, parallel_loader.py, _tensor_str.py]
   match: [RuntimeError, ValueError]
   cause: The traced graph failed when it was run, so the faulty operation is earlier in the step.
   fix: *find_operation
@@ -26,17 +26,17 @@
   fix: Read the other hosts' logs, and check that the TPU was not preempted.
 
 - id: native_failure
-  match: [fatal]
+  match: [kind fatal]
   cause: Native code stopped the process.
   fix: Rule out mismatched versions with `harness doctor`. If they match, report this line upstream.
 
 - id: at_import
-  frames: [packages ... in <module>]
+  frames: [package ... in <module>]
   cause: "{package} failed while it was imported, as it does beside a package of another period."
   fix: Run `harness doctor` with the script, which names the requirements that do not hold.
 
 - id: in_loader
-  frames: [torch/utils/data, datasets, PIL, torchvision/transforms]
+  frames: [torch/utils/data, package datasets, package PIL, torchvision/transforms]
   cause: Reading or batching the data failed.
   fix: Iterate over the loader alone, with num_workers=0, to find the sample.
 
@@ -61,7 +61,7 @@
   fix: Compare the mesh, the partition spec and the tensor's shape, and call xr.use_spmd() first.
 
 - id: in_torch_xla
-  frames: [packages/torch_xla]
+  frames: [package torch_xla]
   cause: torch_xla does not take what this call gave it.
   fix: Compare the call with the installed release, for which `harness doctor` checks a script.
 
@@ -71,7 +71,7 @@
   fix: Read that line. If it also fails on CPU tensors, the fault has nothing to do with XLA.
 
 - id: in_library
-  frames: [packages]
+  frames: [package]
   cause: "{package} does not take what it was given, or does not support XLA on this path."
   fix: Check the arguments of your call, and try the step on CPU tensors and with a newer release.
 

@@ -11,7 +11,7 @@ _PLUMBING = re.compile(
     r"^<frozen|/python[\d.]*/(?!.*-packages/)|torch/(?:nn/modules/module|_utils|_ops|utils/_\w+)\.py"
     r"|/traceback_util\.py"
 )
-_PACKAGE = re.compile(r"-packages/(?:[^/]+\.egg/)?(\w+)")
+_PACKAGE = re.compile(r"(?:-packages/(?:[^/]+\.egg/)?|^(?=(?:torch|torch_xla|jax)/))(\w+)")
 
 
 def guess(error: LoggedError) -> tuple[Signature, str]:
@@ -19,17 +19,17 @@ def guess(error: LoggedError) -> tuple[Signature, str]:
     frames = [frame for frame in error.frames if not _PLUMBING.search(frame.file)]
     deepest = frames[-1] if frames else None
     own = next((frame for frame in reversed(frames) if not package_of(frame)), None)
-    facts = {
-        "deepest": str(deepest or "") + " user code" * (deepest is own is not None),
-        "message": f"{error.kind} {error.type} {error.message}",
-    }
+    package = package_of(deepest) if deepest else None
+    owner = f"package {package}" if package else "user code"
+    place = f"{owner} {_short(deepest)}" if deepest else ""
+    message = f"kind {error.kind} {error.type} {error.message}"
     chosen = next(
         one
         for one in guesses()
-        if (not one.frames or holds(facts["deepest"], one.frames))
-        and (not one.match or holds(facts["message"], one.match))
+        if (not one.frames or holds(place, one.frames))
+        and (not one.match or holds(message, one.match))
     )
-    cause = chosen.cause.format(package=deepest and package_of(deepest))
+    cause = chosen.cause.format(package=package)
     if deepest:
         cause += f" It was raised at {_short(deepest)}"
         cause += f", reached from {own}." if own and own is not deepest else "."

@@ -17,6 +17,7 @@
 - computation placer already registered
 - Unable to initialize backend 'cuda'
 - Unable to initialize backend 'rocm'
+- xla_bridge.py:<n>] Unable to initialize backend
 
 # libtpu and XRT.
 - Could not set metric server port

@@ -1,6 +1,7 @@
 """`logs/`: a file for each rank, and one for what the runtime prints on this host."""
 
 import codecs
+import io
 import os
 import shutil
 from contextlib import suppress
@@ -8,13 +9,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from harness.console import relay
-from harness.explain import Cause, diagnose_text
+from harness.explain import Cause, Diagnosis
 from harness.findings import Finding
 from harness.preflight.facts.host import LOG_FOLDER
 from harness.redact import redact
 
 # A line this long is written out unfinished.
 _LONGEST_LINE = 1 << 20
+_RECENT = 1 << 20
 _LIBTPU_TAIL = 64 << 10
 
 
@@ -88,7 +90,11 @@ class Logs:
 
     def likely_cause(self) -> Cause | None:
         """What `explain` makes of the present job's logs."""
-        return next((cause for cause in diagnose_text(self.recent()) if not cause.echo), None)
+        diagnosis = Diagnosis()
+        # Each by itself, or one rank's steps would look like progress after another's error.
+        for text in self._tails(_RECENT):
+            diagnosis.read(io.StringIO(text, newline=""))
+        return next((cause for cause in diagnosis.causes if not cause.echo), None)
 
     def explain(self, check: str, found: str) -> Finding:
         """Return a failure of the probe, with its cause if these logs show one."""
@@ -98,14 +104,17 @@ class Logs:
         fix = f"read {self.host_log}; if the host is only slow, raise preflight.probe_s"
         return Finding(check, "fail", found, "Every worker would fail in the same way.", fix)
 
-    def recent(self, limit: int = 1 << 20) -> str:
+    def recent(self, limit: int = _RECENT) -> str:
         """The end of what the present job wrote: files also hold earlier runs and attempts."""
+        return "".join(self._tails(limit))
+
+    def _tails(self, limit: int) -> list[str]:
         self.finish_lines()
         parts = []
         for path, start in self._starts.items():
             with suppress(OSError):
                 parts.append(_tail(path, start, limit))
-        return "".join(parts)
+        return parts
 
     def finish_lines(self) -> None:
         for (path, stream), text in list(self._unfinished.items()):

@@ -1,6 +1,7 @@
 """Every reported failure with error text gets its cause, and healthy logs get none."""
 
 import io
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ from harness.explain import Diagnosis, diagnose_text
 from harness.explain.catalogue import signatures
 from tests.explain.test_provoked import PROVOKED
 from tests.explain.test_slowness import SLOW
+from tests.support import ROOT
 
 POOL = "concurrent.futures.process.BrokenProcessPool: A process in the process pool was terminated"
 MESH = "RuntimeError: mesh_service.cc:329 : Failed to connect to client mesh master: host:45123"
@@ -229,6 +231,7 @@ cannot open shared object file: No such file or directory
 image.py:13: UserWarning: Failed to load image Python extension: image.so: undefined symbol: _ZN3c
 INFO:absl:Unable to initialize backend 'tpu_driver': NOT_FOUND: Unable to find driver
 I0106 20:23:28.5 bridge.py:35] Unable to initialize backend 'tpu': TpuPlatform is not available
+xla_bridge.py:841] Unable to initialize backend 'tpu': Failed to open libtpu.so
 WARNING 06-12 13:10:35 Failed to import from vllm._C with ModuleNotFoundError("No module named 'a'")
 host:8:8 [0] NCCL INFO NET/Plugin : libnccl-net.so: cannot open shared object file
 [W socket.cpp:697] [c10d] The client socket has failed to connect (errno: 111 - Connection refused)
@@ -283,6 +286,11 @@ def test_every_signature_has_an_example_and_an_id_of_its_own():
     covered = {row[2] for row in REPORTS + WARNINGS} | set(KINDS) | set(ECHOES)
     covered |= {*PROVOKED, *SLOW}
     assert sorted(signature.id for signature in signatures()) == sorted(covered)
+
+
+def test_no_phrase_is_cut_short_by_a_yaml_comment():
+    for file in (ROOT / "harness/explain").rglob("*.yaml"):
+        assert re.findall(r"(?m)^ *[^ #].* #.*", file.read_text()) == []
 
 
 def test_a_healthy_log_has_no_cause_and_no_error():

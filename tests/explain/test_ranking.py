@@ -6,6 +6,7 @@ import pytest
 
 from harness.explain import Diagnosis
 from harness.explain.report import report
+from harness.launch.logs import Logs
 
 STEPS = "step 1 loss 2.50\nstep 2 loss 2.40\n"
 MEMORY = "RuntimeError: RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm"
@@ -128,3 +129,11 @@ def test_frames_are_read_as_notebooks_and_launchers_print_them(frame):
 def test_a_guess_goes_by_the_deepest_frame(file, function, error, guess):
     log = raised(error, f"/venv/site-packages/{file}", function)
     assert verdict(log) == f"guess {guess}" and f"{file}:7" in read(log).guess.cause
+
+
+def test_in_a_run_one_ranks_steps_do_not_outlive_anothers_error(tmp_path):
+    with Logs(tmp_path, 0) as logs:
+        logs.begin_job()
+        logs.record(0, "Too many open files")
+        logs.record(1, STEPS)
+        assert logs.likely_cause().id == "open_files"

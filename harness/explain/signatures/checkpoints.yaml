@@ -62,6 +62,7 @@
 
 - id: checkpoint_exists
   match: [Destination ... already exists, Checkpoint for step ... already exists, Trying to save an outdated checkpoint]
+  unless: [destination path]
   cause: That checkpoint is there already, from an earlier run or from another host.
   fix: Use a new folder or overwrite it on purpose. On a pod, initialise the hosts as one job first.
 

@@ -43,8 +43,7 @@
   fix: Leave out fused=True, foreach=True and capturable=True. In transformers, set optim="adamw_torch".
 
 - id: sparse_tensors
-  match: [SparseXLA, does not support sparse gradients, Sparse ... not supported ... XLA]
-  unless: [only available for these backends ... SparseXLA]
+  match: [from the 'SparseXLA' backend, does not support sparse gradients, Sparse ... not supported ... XLA]
   cause: XLA has no sparse tensors, and so no sparse gradients.
   fix: Use dense tensors (to_dense(), or sparse=False on embeddings), or keep that part on the CPU.
 
@@ -63,7 +62,6 @@
     - Could not run ... with arguments from the 'QuantizedXLA' backend
     - Lowering not implemented for node
     - missing kernel for xla
-    - not implemented for ... XLA
   cause: This operator has no implementation for XLA, and no fallback to the CPU.
   fix: Run it on CPU tensors (.cpu() before, .to(device) after), or write it with standard operations.
 
@@ -83,6 +81,7 @@
     - unsupported scalarType
     - torch_xla.autocast is available for XLA:TPU
     - No inf checks were recorded for this optimizer
+    - Current CUDA Device does not support bfloat16
     - Attempting to unscale FP16 gradients
     - The found_inf tensor has to be scalar type
   unless: [Got unsupported ScalarType]

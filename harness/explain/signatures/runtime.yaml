@@ -151,7 +151,8 @@
     - The input is not an XLA tensor
     - All tensors should be on xla
     - indices should be either on cpu or on the same device
-    - Input type ... and weight type ... should be the same
+    - Input type (torch.FloatTensor) and weight type (XLAFloatType)
+    - Input type (XLAFloatType) and weight type (torch.FloatTensor)
     - Expected all tensors to be on the same device
   cause: A tensor or a model is on another device than the one that the job runs on.
   fix: Move the model and every input with .to(device).

@@ -14,6 +14,8 @@
     - both dimension are static with real size
     - is invalid for input of size
     - "Check failed: total_element_count"
+    - "Check failed: input_sizes"
+    - Executable expected shape ... but got incompatible shape
     - Reshape operation has mismatched element counts
     - Sizes of tensors must match except in dimension
     - cannot concatenate tensors of shape
@@ -44,7 +46,7 @@
   match:
     - used as indices must be long
     - index is expected to be of scalar type Long
-    - for argument #1 'indices' to have one of the following scalar types
+    - indices' to have one of the following scalar types
     - Expected pred or integral type in argument to
     - Expected element type in shape to be
     - operator, with a bool tensor is not supported
