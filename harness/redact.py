@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -36,6 +37,8 @@ _NO_SECRET = re.compile(
 )
 # Such as `train` or `resnet50`. As a password it cannot be told from the word itself.
 _PLAIN_WORD = re.compile(r"(?=.{,16}$)[A-Za-z][a-z_]*\d{,2}")
+# Short, or a number, a dotted name or a path.
+_ORDINARY = re.compile(r".{,7}|\d+|[a-z_.]+|[~.]?/.*")
 
 _VALUE = (
     r"""(?:Some\(|b(?=\\?["']))?"""
@@ -88,7 +91,7 @@ def learn(value: Any, name: str = "") -> None:
 
 def redact(text: str, words: bool = True) -> str:
     """Without `words`, a known secret that is a plain word is taken for that word."""
-    if "[" in text and (plain := _COLOUR.sub("", text)) != text:
+    if ("\x1b" in text or "\\" in text) and (plain := _COLOUR.sub("", text)) != text:
         # Colour codes would part a secret from its name, so a text that has one loses them.
         masked = _redact(plain, words)
         return _redact(text, words) if masked == plain else masked
@@ -148,9 +151,7 @@ def _is_secret(name: str, value: Any) -> bool:
     evidence, text = _evidence(name), str(value)
     if not evidence or _NO_SECRET.fullmatch(text):
         return False
-    if re.match(r"[~.]?/", text) and "pass" not in name.lower():
-        return not (re.search(r"\.\w+$", text) or os.access(text.replace("\0", ""), os.F_OK))
-    return evidence == 2 or not (len(text) < 8 or text.isdigit() or _PLAIN_WORD.fullmatch(text))
+    return evidence == 2 or not (_ORDINARY.fullmatch(text) or _PLAIN_WORD.fullmatch(text))
 
 
 def _mask(text: str, spans: Iterator[tuple[int, int]]) -> str:
@@ -244,7 +245,9 @@ def _stands_out(secret: str) -> bool:
 
 
 def _secrets_in(name: str, value: str) -> Iterator[str]:
-    if _is_secret(name, value):
+    # GOOGLE_APPLICATION_CREDENTIALS names a file, which errors must be able to name too.
+    is_file = re.fullmatch(r"[~.]?/[^\0]*", value) and (Path(value).suffix or os.access(value, 0))
+    if _is_secret(name, value) and not (is_file and "pass" not in name.lower()):
         yield from (value, value.removeprefix("Bearer ").removeprefix("Basic "))
     for word in _WORD_WITH_AT.findall(value):
         for start, end in _userinfo(word):

@@ -118,6 +118,7 @@ def test_a_secret_that_is_a_word_changes_no_key_and_no_choice(word, monkeypatch)
         "train": {"precision": "default", "name": "resnet50", "path": "/data/train"},
         "first_token_p50_ms": 1.5,
         "phase": "train",
+        "key": "train.optimizer",
         "checks": ["step_ms"],
         "verdict": "wrong result",
     }

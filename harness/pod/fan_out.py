@@ -47,7 +47,7 @@ class FanOut:
             self._on_each(lambda remote: remote.request("find"), remotes)
         else:
             self._prepare()
-        _say(
+        say(
             f"Job {self._command.id} is on {plural(len(remotes), 'host')}. Host 0 is shown here, "
             f"and every host's log is in {config.output}."
         )
@@ -60,14 +60,14 @@ class FanOut:
             self._copy_reports()
         if self._failure:
             raise self._failure
-        _say(f"Every host passed. Results: {config.output}")
+        say(f"Every host passed. Results: {config.output}")
 
     def _prepare(self) -> None:
         upload = plan_upload(self._config)
         keys = {"files": upload.contents(), "has_code": upload.has_code, "install": upload.install}
         if upload.files:
             also = " and installing" if upload.install else ""
-            _say(f"Copying {plural(len(upload.files), 'file')} to each host{also}.")
+            say(f"Copying {plural(len(upload.files), 'file')} to each host{also}.")
         if self._config.tpu:
             # The first call of gcloud may make and register a key, which many at once would spoil.
             self._on_each(lambda remote: remote.request("greet"), self._remotes[:1])
@@ -113,7 +113,7 @@ class FanOut:
     def _order(self, order: Order, news: str) -> None:
         for remote in self._remotes:
             remote.order = order
-        _say(news)
+        say(news)
 
     def _record(self) -> None:
         """Host 0 writes a job's result, so its metrics are the pod's."""
@@ -128,7 +128,7 @@ class FanOut:
             if not self._signals:
                 self._failure = self._gravest.failure or self._failure
         if theirs.get("command") in ("doctor", "qualify"):
-            _say(host_table(hosts))
+            say(host_table(hosts))
         told = theirs.get("failure")
         if self._failure and told and self._failure.kind == told["kind"] == "signal":
             # Host 0 knows what was saved. A new job would get a new folder, and not find it.
@@ -216,9 +216,3 @@ def _signals_into(events: "queue.SimpleQueue[Future[None] | int]") -> Iterator[N
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-
-
-def _say(news: str) -> None:
-    # After SIGHUP there is no terminal, and the hosts must still be stopped.
-    with suppress(OSError):
-        say(news)

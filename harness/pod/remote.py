@@ -46,12 +46,11 @@ class HostLog:
         self._partial = data[end:]
         text = redact(data[:end].decode(errors="replace"))
         self.last_lines.extend(line[:500] for line in text.splitlines() if line.strip())
-        # Neither a full disk nor a closed terminal may cost us the job.
+        # A full disk must not cost us the job.
         with suppress(OSError), self.path.open("ab") as file:
             file.write(text.encode())
         if self._shown:
-            with suppress(OSError):
-                relay("stdout", text)
+            relay("stdout", text)
 
     def finish(self) -> None:
         if self._partial:
