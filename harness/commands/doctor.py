@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import model_validator
 
 from harness.config.job import JobConfig
-from harness.config.schema import Text
+from harness.config.schema import LocalPath, Text
 from harness.console import say
 from harness.launch.setup import check_setup
 from harness.preflight import report
@@ -17,8 +17,8 @@ from harness.units import plural
 
 class Config(JobConfig):
     python: Text | None
-    write_pins: Text | None
-    capture: Text | None = None
+    write_pins: LocalPath | None
+    capture: LocalPath | None = None
     from_capture: Text | None = None
 
     @model_validator(mode="after")
