@@ -24,7 +24,7 @@ def run(*arguments: str | os.PathLike[str]) -> RunResult:
     from harness.paths import INSTALL_ROOT
 
     with tempfile.NamedTemporaryFile() as note:
-        code = run_in_child([*map(os.fspath, arguments)], INSTALL_ROOT, Path(note.name))
+        code = run_in_child([os.fspath(one) for one in arguments], INSTALL_ROOT, Path(note.name))
         written = os.fsdecode(note.read())
     if not written:
         return RunResult(code, {}, None)

@@ -26,6 +26,7 @@ from harness.placement import Placement
 from harness.runtime import stacks
 from harness.runtime.channel import Channel
 from harness.runtime.process_tree import descendants, kill_descendants
+from harness.signals import received
 
 # `-c` would put the working folder on the path, so the supervisor's own path is handed over.
 _START = (
@@ -36,6 +37,7 @@ _START = (
 # Reading in turns, not on every event, keeps the supervisor off the workers' cores.
 _POLL_S = 0.02
 _CLEANUP_S = 30
+_AFTER_CTRL_C_S = 3
 _ENDINGS = ("worker", "job", "launcher")
 
 
@@ -70,6 +72,8 @@ class Launcher:
         self.prompt = False
         self._rank_channels: dict[int | None, Channel] = {}
         self._process_channels: dict[int, Channel] = {}
+        # The processes that run a script's top level, and whether each is a rank too.
+        self._scripts: dict[int, bool] = {}
         # An abstract address has no length limit to meet and leaves no file behind.
         self._address = f"\0xla-harness-{secrets.token_hex(8)}"
         self._listener = socket.socket(socket.AF_UNIX)
@@ -141,6 +145,7 @@ class Launcher:
     def start(self, job: Job) -> None:
         self.busy = True
         self._process_channels.clear()
+        self._scripts.clear()
         folder = str(self.logs.stacks.resolve())
         places = {"address": self._address, "stacks": folder, "cwd": str(Path.cwd())}
         with suppress(BrokenPipeError):  # `poll` will tell how the launcher died
@@ -159,12 +164,24 @@ class Launcher:
 
     def end_job(self) -> None:
         """Kill the running job, if any, and wait until it has let go of the devices."""
+        if received() == signal.SIGINT:
+            self._interrupt_scripts()
         deadline = time.monotonic() + _CLEANUP_S
         while self.busy and self.alive and self.pid and time.monotonic() < deadline:
             kill_descendants(self.pid)
             self.poll()
         if not self.alive:
             self._kill_group()
+
+    def _interrupt_scripts(self) -> None:
+        """Pass Ctrl-C on, so that `finally` and `atexit` run. One that waits for a pool cannot."""
+        pids = [pid for pid, is_rank in self._scripts.items() if is_rank and self.busy]
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGINT)
+        waiting, deadline = len(pids), time.monotonic() + _AFTER_CTRL_C_S
+        while waiting > 0 and self.busy and time.monotonic() < deadline:
+            waiting -= sum(isinstance(event, events.Failed) for event in self.poll())
 
     def _kill_group(self) -> None:
         """Without the keeper, nothing else would end a worker that holds the devices."""
@@ -211,6 +228,10 @@ class Launcher:
         match event:
             case events.RankStarted():
                 self._rank_channels[event.rank] = source
+                if event.pid in self._scripts:
+                    self._scripts[event.pid] = True
+            case events.ScriptStarted():
+                self._scripts[event.pid] = False
             case events.Starting():
                 self._process_channels[event.pid] = source
             case events.Imported():

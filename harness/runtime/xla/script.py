@@ -88,6 +88,7 @@ class Script:
         fork_workers(self._ranks, self._placement.processes, work, then=lambda: os.close(tell))
 
     def _announce(self) -> None:
+        """For a job's process that only waits for its workers, and so has no script's thread."""
         self._ranks.reporter().emit(events.ScriptStarted(pid=os.getpid(), thread=0))
 
     def _as_main(self, rank: int | None = None) -> MainProcess:

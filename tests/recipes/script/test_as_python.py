@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
 
 import pytest
+
+from tests.support import HARNESS
 
 ITS_PLACE = """
     import os, sys
@@ -123,3 +126,26 @@ def test_a_file_imports_the_package_that_it_is_in(jobs, tmp_path, capsys):
     write(tmp_path / "work", files)
     assert jobs.run("recipe=script", f"recipe.entry={tmp_path}/work/pkg/a.py").error is None
     assert "\nouter\n" in capsys.readouterr().out
+
+
+def test_ctrl_c_reaches_the_script(tmp_path):
+    script = """
+        import time, torch_xla
+        log = open("log.csv", "w")
+        torch_xla.sync()
+        try:
+            print("input:", input())
+            time.sleep(600)
+        except KeyboardInterrupt:
+            log.write("interrupted")
+            raise
+    """
+    write(tmp_path / "work", {"a.py": script})
+    keys = ["recipe=script", "recipe.entry=a.py", "preflight.probe=false"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*HARNESS, *keys], cwd=tmp_path / "work", **pipes) as run:
+        print("typed", file=run.stdin, flush=True)
+        assert "input: typed\n" in run.stdout
+        run.send_signal(signal.SIGINT)
+        assert run.wait() == 130
+    assert (tmp_path / "work" / "log.csv").read_text() == "interrupted"

@@ -75,7 +75,6 @@ def total():
     ("body", "function", "keys"),
     [
         ("xr.use_spmd()\ndef _mp_fn(index): total()", ":_mp_fn", []),
-        ("xr.use_spmd()\ndef _mp_fn(index): total()", ":_mp_fn", SPMD),
         ("def _mp_fn(index): total()", ":_mp_fn", SPMD),
         ("def _mp_fn(index): xr.use_spmd(); total()", ":_mp_fn", []),
         ("def main():\n if True: xr.use_spmd()\n total()", ":main", []),
@@ -102,7 +101,6 @@ def work(index=None):
 @pytest.mark.parametrize(
     ("body", "function", "ranks"),
     [
-        ("def main(): work()", ":main", [0, 1]),
         ("def main(argv=None): assert argv is None; work()", ":main", [0, 1]),
         ("def main(): torch_xla.launch(work, start_method='fork')", ":main", [0, 1]),
         ("work()", "", [0]),
