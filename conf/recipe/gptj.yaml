@@ -1,23 +1,9 @@
 # @package _global_
-# Serves a language model over HTTP: by default GPT-J 6B. docs/models.md lists the families.
+# recipe=llm, with GPT-J 6B as its default model.
 defaults:
-  - /serve
+  - llm
   - _self_
 
-runtime:
-  mode: spmd
-
 recipe:
-  _target_: recipes.gptj.spec.GptjSpec
   name: gptj
-  model: EleutherAI/gpt-j-6b  # a folder or a hub name. null: a tiny one with seeded weights
-  revision: null         # a branch, tag or commit of a hub model
-  dtype: null            # fp32, bf16 or fp16. Default: bf16 on TPU, fp32 on CPU
-  tensor_parallel: null  # devices that share one replica. Default: the most that the heads allow
-  offload: null          # cpu or disk: keep the layers there, and stream them to the devices
-  offload_folder: null   # for offload=disk. Default: in the user's cache folder
-  quantize: null         # int8: store the matrices in 8 bits, with a scale per channel
-  slots: 16              # sequences in the batch, over all replicas
-  context: null          # the most tokens of a sequence, prompt included. Default: the model's
-  prefill_chunk: 128     # prompt tokens in one step
-  plan_for: null         # for doctor: plan the memory for a slice such as v3-8, not for this host
+  model: EleutherAI/gpt-j-6b

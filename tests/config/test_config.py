@@ -79,7 +79,7 @@ def test_cfg_job_shows_the_composed_config(command):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in (CONF / "recipe").glob("*.yaml")))
 def test_every_recipe_composes(name):
-    required = ["recipe.entry=a.py:f"] if name == "script" else []
+    required = {"script": ["recipe.entry=a.py:f"], "llm": ["recipe.model=a/b"]}.get(name, [])
     assert config_of(f"recipe={name}", *required).recipe.name == name
 
 

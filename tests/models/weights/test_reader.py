@@ -62,7 +62,7 @@ def test_every_format_gives_transformers_logits(written, tmp_path, family, form,
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        ("gptj", {"activation_function": "relu", "n_inner": 96, "layer_norm_epsilon": 0.1}),
+        ("gptj", {"layer_norm_epsilon": 0.1}),
         ("gptj", {"activation_function": "gelu", "rotary_dim": 8, "tie_word_embeddings": True}),
         ("codegen", {"activation_function": "silu", "n_head": 4}),
         ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast"}),

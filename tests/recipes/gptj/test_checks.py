@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from omegaconf.errors import MissingMandatoryValue
 
 from harness.config.compose import compose
 from harness.config.job import JobConfig
@@ -185,15 +186,20 @@ def test_on_cpu_the_change_fits_the_hosts_memory(gptj_6b, gigabytes, words):
 
 
 @pytest.mark.parametrize(
-    ("model", "slice_name", "narrowed"),
-    [(LLAMA_70B, "v6e-8", False), (LLAMA_70B, "v5e-8", True), (OPT_13B, "v5e-1", True)],
+    ("model", "slice_name", "context", "needed"),
+    [
+        (LLAMA_70B, "v6e-8", 8192, []),
+        (LLAMA_70B, "v5e-8", 8192, ["recipe.quantize=int8"]),
+        # In int8 its weights fit, but not with the cache of one whole sequence.
+        (OPT_13B, "v5e-1", 2048, ["recipe.offload=cpu"]),
+        (OPT_13B, "v5e-1", 256, ["recipe.quantize=int8"]),
+    ],
 )
-def test_the_large_models_fit_in_bf16_or_need_int8(tmp_path, model, slice_name, narrowed):
+def test_the_large_models_get_the_change_that_fits(tmp_path, model, slice_name, context, needed):
     (tmp_path / "config.json").write_text(json.dumps(model))
-    keys = [f"recipe.plan_for={slice_name}"]
+    keys = [f"recipe.plan_for={slice_name}", f"recipe.context={context}"]
     change = findings(tmp_path, *keys)["recipe.plan"].fix.split()[3:]
-    assert ("recipe.quantize=int8" in change) == narrowed
-    assert not any("offload" in key for key in change)
+    assert [key for key in change if "slots" not in key] == needed
     assert findings(tmp_path, *keys, *change)["recipe.plan"].status == "ok"
 
 
@@ -207,7 +213,7 @@ def test_a_context_past_the_sliding_window_is_refused(tmp_path):
 def test_llm_is_gptj_without_a_default_model(small):
     llm = compose("config", JobConfig, ["recipe=llm", f"recipe.model='{small}'", "serve.port=0"])
     assert llm.recipe.prepare(llm, print) == configure(small).recipe.prepare(llm, print)
-    with pytest.raises(ConfigError, match=r"recipe\.model"):
+    with pytest.raises(MissingMandatoryValue, match=r"recipe\.model"):
         compose("config", JobConfig, ["recipe=llm"])
 
 
