@@ -100,6 +100,12 @@ def test_its_own_modules_are_read_too(judge):
     assert "lib/b.py:4" in judge("from lib import a", **modules)["recipe.imports"].found
 
 
+def test_a_checkout_of_the_harness_is_no_part_of_a_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    script = write(tmp_path / "train.py", "import harness")
+    assert read_script(script).files == [script]
+
+
 def test_its_imports_decide_which_clashes_are_fatal(machine, judge):
     machine.install({"transformers": "4.47.0"})
     assert judge("import os").problems == {"versions.known_clashes": "warn"}

@@ -27,8 +27,8 @@ _MOST_FINDINGS = 12
 _USES_JAX = re.compile(
     r"(?:jax|torch_xla\.experimental\.(?:custom_kernel|pallas_kernels|splash_attention))\b"
 )
-# Other checks speak of these.
-_CHECKED_ELSEWHERE = ("torch", "torch_xla", "jax")
+# Other checks speak of these, or the job has them anyway.
+_CHECKED_ELSEWHERE = ("torch", "torch_xla", "jax", "harness")
 
 
 def script_needs(file: Path, function: str | None = None) -> Needs:

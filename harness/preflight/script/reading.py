@@ -11,6 +11,8 @@ from pathlib import Path
 
 _MOST_MODULES = 200
 _LARGEST_MODULE = 2 << 20
+# A script may well run from inside a checkout of one of these.
+_NEVER_OWN = ("torch", "torch_xla", "harness")
 _CAUGHT = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException"}
 # A test of what is installed.
 _FEATURE_TEST = re.compile(r"(?i)hasattr|getattr|version|find_spec|TYPE_CHECKING")
@@ -232,6 +234,8 @@ class _Module:
 
 def _own_files(roots: list[Path], name: str) -> list[Path]:
     parts = name.split(".")
+    if parts[0] in _NEVER_OWN:
+        return []
     prefixes = [".".join(parts[: count + 1]) for count in range(len(parts))] if name else []
     for root in roots:
         found = (module_file(root, prefix) for prefix in prefixes)
