@@ -12,7 +12,8 @@ from typing import Literal, TypeVar
 from harness.errors import InputError, WorkerError
 
 Action = Literal["list", "read", "write", "delete"]
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 # How many files one rank holds in memory on their way, and how many small requests it has open.
 FILES_AT_ONCE, REQUESTS_AT_ONCE = 8, 32
