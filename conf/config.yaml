@@ -13,6 +13,7 @@ runtime:
   precision: default  # of matmuls. TPUs multiply fp32 in bf16 unless this is highest
   execution: auto     # replay: trace a step once. lazy: every time. auto: replay if it can
   compile_cache: true # on a TPU, keep compiled programs if this torch_xla can load them again
+  costs: false        # true: put the FLOPs, bytes and operations of its programs in result.json
 
 preflight:
   probe: true         # false: static checks only

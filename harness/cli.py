@@ -31,6 +31,7 @@ from harness.streams import guarded_streams
 COMMANDS = {
     "run": "run",
     "doctor": "doctor",
+    "rehearse": "rehearse",
     "explain": "explain",
     "export": "export",
     "convert": "convert",

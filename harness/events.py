@@ -182,3 +182,29 @@ class EngineStep(Event, kind="step"):
     """What one step of a server's engine did. Each update is a `serving.wire.Update`."""
 
     updates: list[Any]
+
+
+class Habit(BaseModel):
+    """Something slow that a rehearsal saw in `steps` steps. `kind` chooses the fix."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    id: str
+    kind: str
+    where: str
+    library: str | None
+    found: str
+    # Lost in each step.
+    seconds: float
+    steps: int
+
+
+class Rehearsed(Event, kind="rehearsed"):
+    """All that a rehearsal has found so far."""
+
+    steps: int
+    # As JSON objects of `Habit`.
+    habits: list[dict[str, Any]] = []
+    # The dumps of the last step's programs, and the user's line for each tag in them.
+    programs: list[str] = []
+    lines: list[str] = []

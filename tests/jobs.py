@@ -1,5 +1,6 @@
 """Jobs on launchers that all tests share, so that torch_xla is imported once and not per test."""
 
+import json
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from harness.launch.launcher import Launcher, Limit
 from harness.launch.logs import Logs
 from harness.launch.run import run
 from harness.placement import Placement
+from harness.rehearsal.run import RehearsalConfig, rehearse
 from harness.result import Result
 from harness.runtime.process_tree import descendants
 from harness.training.restore import Checkpoint
@@ -53,6 +55,10 @@ class Outcome:
         return self.partial_metrics
 
     @property
+    def result(self):
+        return json.loads((self.output / "result.json").read_text())
+
+    @property
     def losses(self):
         return self.metrics["losses"]
 
@@ -74,14 +80,22 @@ class Jobs:
 
     def run(self, *overrides, output=None):
         """The sequence of `run`, without the probe unless it is asked for."""
+        return self._command(run, "config", JobConfig, overrides, output)
+
+    def rehearse(self, *overrides):
+        return self._command(rehearse, "rehearse", RehearsalConfig, overrides, None)
+
+    def _command(self, sequence, name, schema, overrides, output):
         output = output or self._folders.mktemp("job")
         keys = [f"output='{output}'", "preflight.probe=false", *overrides]
-        config = compose("config", JobConfig, keys)
+        config = compose(name, schema, keys)
         launcher = self._launcher(config)
-        result = Result("run", Path(output), config.model_dump(mode="json", by_alias=True))
+        result = Result(
+            sequence.__name__, Path(output), config.model_dump(mode="json", by_alias=True)
+        )
         result.open()
         try:
-            run(config, result, launcher)
+            sequence(config, result, launcher)
         except HarnessError as error:
             result.failure = error
         result.close()

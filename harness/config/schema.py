@@ -68,6 +68,7 @@ class RuntimeConfig(Section):
     precision: Literal["default", "highest"]
     execution: Literal["auto", "replay", "lazy"]
     compile_cache: bool
+    costs: bool = False
 
 
 class PreflightConfig(Section):

@@ -26,6 +26,7 @@ from harness.launch.supervisor import RESTARTABLE, Policy, Supervisor, watchdog_
 from harness.launch.watch import Watch
 from harness.placement import Placement
 from harness.preflight.static import examine
+from harness.programs import dumps
 from harness.result import Result
 from harness.units import plural
 
@@ -35,10 +36,15 @@ def run(config: JobConfig, result: Result, launcher: Launcher | None = None) -> 
     recipe = config.recipe
     assert recipe
     with started(config, result, launcher) as (job, setup):
+        if config.runtime.costs:
+            folder = setup.enter_context(dump_folder(result))
+            job = replace(job, programs=str(folder))
         if recipe.supervise:
             resolve_name(recipe.supervise)(job, setup, result)
         else:
             run_recipe(job, setup.supervisor, result)
+        if job.programs and (costs := dumps.costs(dumps.read(dumps.compiled(folder)))):
+            result.sections["costs"] = costs
     summarise(result.metrics)
     say(f"Passed. The result is in {result.path}")
 

@@ -122,7 +122,7 @@ class ScriptMetrics:
             self._warned = True
             warn(
                 f"{steps.compiling_steps} steps have compiled after warm-up, by step {event.step}. "
-                "A shape or a Python value changes between steps: PT_XLA_DEBUG_LEVEL=1 shows where."
+                "A shape or a Python value changes between steps: `rehearse` names the line."
             )
 
     def _add_scalars(self, event: events.ScriptScalars) -> None:

@@ -30,7 +30,8 @@ class CompileCache:
         # The precision is not in torch_xla's key, and its writes are not atomic.
         process = os.environ.get("PJRT_LOCAL_PROCESS_RANK", "0")
         folder = build / job.config.runtime.precision / process
-        if not job.config.runtime.compile_cache or job.placement.device != "tpu":
+        # A program that is loaded is not dumped.
+        if not job.config.runtime.compile_cache or job.programs or job.placement.device != "tpu":
             return
         # torch_xla would fail the first compile over a folder that it cannot write.
         with suppress(OSError):

@@ -59,6 +59,13 @@ narrow_to_one_chip = _part("configure_one_chip_topology", "script", tpu)
 set_default_variables = _part("_setup_default_env", "script", torch_xla)
 set_default_flags = _part("_setup_xla_flags", "script", torch_xla)
 
+push_scope = _part("scope_pusher", "rehearse", _XLAC.profiler)
+set_ir_debug = _part("_set_ir_debug", "rehearse")
+
+
+def current_step_marker() -> Any:
+    return _XLAC._xla_step_marker
+
 
 def replace_step_marker(function: Any) -> None:
     _XLAC._xla_step_marker = function

@@ -22,6 +22,7 @@ from harness.runtime.ranks import Leaving, Ranks, fail, fork_workers, reseed
 from harness.runtime.worker import Worker
 from harness.runtime.xla import private
 from harness.runtime.xla.lockstep import CpuLockstep, Lockstep
+from harness.runtime.xla.rehearsal.watch import end_script
 from harness.runtime.xla.script_collectives import isolate_collectives, refuse_process_groups
 from harness.runtime.xla.script_main import MainProcess, catch_up_at_import
 from harness.runtime.xla.script_syncs import SyncWatch
@@ -126,6 +127,9 @@ class Script:
             return fn(xr.global_ordinal(), *args)
         flush_files()
         spawn_workers(_ScriptProcess(self._ranks, fn, args, self._loss_pattern), start_method)
+        if self._ranks.job.rehearsed_steps:
+            # What follows would take a model of a few steps for a trained one.
+            end_script()
         return None
 
 

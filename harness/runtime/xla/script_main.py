@@ -14,6 +14,7 @@ import torch_xla.backends
 import torch_xla.runtime as xr
 
 from harness import events
+from harness.programs.dumps import dump_into
 from harness.runtime import output
 from harness.runtime.program import flush_files
 from harness.runtime.ranks import Leaving, Ranks, fail
@@ -44,6 +45,7 @@ class MainProcess:
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._reporter = ranks.reporter(rank)
         ranks.catch_crashes()
+        dump_into(self._job.programs)
         self._reporter.emit(events.ScriptStarted(pid=self._pid, thread=self._thread))
         if self._job.config.runtime.precision == "highest":
             torch_xla.backends.set_mat_mul_precision("highest")

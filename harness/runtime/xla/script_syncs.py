@@ -15,6 +15,7 @@ from harness.job import Job
 from harness.runtime import output
 from harness.runtime.worker import Reporter
 from harness.runtime.xla import counters, private
+from harness.runtime.xla.rehearsal.watch import watch_this_thread
 from harness.runtime.xla.script_steps import RankSteps
 
 _LOOK_EVERY_S = 0.2
@@ -46,6 +47,8 @@ class SyncWatch:
         rank = self._ranks[threading.get_ident()] = RankSteps(
             job, reporter, self.totals, loss_pattern=loss_pattern, leads=leads, threads=threads
         )
+        if job.rehearsed_steps:
+            watch_this_thread(job, reporter, leads, threads)
         return rank
 
     def remove(self) -> None:

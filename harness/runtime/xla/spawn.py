@@ -11,10 +11,12 @@ import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 
 from harness.errors import WorkerError
+from harness.programs.dumps import dump_into
 from harness.runtime.ranks import Ranks, fail
 from harness.runtime.worker import Worker
 from harness.runtime.xla import compile_cache, private
 from harness.runtime.xla.lockstep import CpuLockstep, Lockstep
+from harness.runtime.xla.rehearsal.watch import watch_this_thread
 from harness.runtime.xla.replicas import XlaRuntime
 from harness.runtime.xla.spmd import SpmdRuntime
 
@@ -85,6 +87,7 @@ class WorkerProcess:
 
     def prepare(self) -> None:
         self.ranks.prepare_process()
+        dump_into(self.ranks.job.programs)
         config, placement = self.ranks.job.config, self.ranks.job.placement
         threads = 1 if self.spmd else placement.local_devices // placement.processes
         on_cpu = placement.device == "cpu"
@@ -109,6 +112,9 @@ class WorkerProcess:
         self.lockstep.leave()
 
     def main(self, worker: Worker) -> bool:
+        job, threads = worker.job, self.lockstep.ranks
+        if job.rehearsed_steps and job.ranks_in_step:
+            watch_this_thread(job, worker.reporter, worker.leads, threads, worker.preempted.set)
         self.ranks.main(worker)
         if self._cache:
             self._cache.note_if_read_back()

@@ -1,0 +1,12 @@
+"""`rehearse`: the first steps of a recipe or a script, and what will be slow or not fit."""
+
+from harness.commands.run import require_recipe
+from harness.rehearsal.run import RehearsalConfig, rehearse
+from harness.result import Result
+
+Config = RehearsalConfig
+
+
+def execute(config: RehearsalConfig, result: Result) -> None:
+    require_recipe(config)
+    rehearse(config, result)

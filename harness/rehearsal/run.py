@@ -1,0 +1,184 @@
+"""The sequence of a rehearsal."""
+
+import os
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Annotated
+
+from pydantic import Field, field_validator, model_validator
+
+from harness import events
+from harness.config.job import JobConfig
+from harness.config.schema import Text
+from harness.console import say, warn
+from harness.errors import AdviceError, Fault
+from harness.job import Job
+from harness.launch import faults
+from harness.launch.launcher import Launcher
+from harness.launch.run import dump_folder, started
+from harness.launch.supervisor import Policy, Supervisor
+from harness.launch.watch import Watch
+from harness.preflight.slices import read_slice
+from harness.programs import dumps
+from harness.rehearsal.advice import Advice, advise, show
+from harness.rehearsal.fit import fit
+from harness.result import Result
+from harness.units import format_bytes, plural
+
+# A script gets this long to leave, once its steps are done.
+_GRACE_S = 10
+# Ranks agree on a stop within this many steps, which keeps them from the evaluation.
+_SPARE_STEPS = 4
+_MOST_CPU_DEVICES = 8
+
+
+class RehearsalConfig(JobConfig):
+    python: Text | None
+    steps: Annotated[int, Field(ge=4, le=1000)]
+    plan_for: Text | None
+    strict: bool
+
+    @field_validator("plan_for")
+    @classmethod
+    def _is_a_slice(cls, name: str | None) -> str | None:
+        if name:
+            read_slice(name)
+        return name
+
+    @model_validator(mode="after")
+    def _compiles(self) -> "RehearsalConfig":
+        if self.runtime.backend != "xla":
+            raise ValueError("rehearse looks at XLA's graphs, so leave out runtime.backend=eager")
+        return self
+
+
+def rehearse(config: RehearsalConfig, result: Result, launcher: Launcher | None = None) -> None:
+    """A job that fails still gets the advice that its steps have earned."""
+    with (
+        started(_harmless(config), result, launcher) as (job, setup),
+        dump_folder(result) as folder,
+    ):
+        recipe = job.config.recipe
+        assert recipe
+        job = replace(job, programs=str(folder), can_save=False)
+        policy = RehearsalPolicy(setup.supervisor, config.steps)
+        try:
+            if recipe.supervise:
+                resolve_name(recipe.supervise)(job, setup, result)
+            else:
+                job = replace(job, rehearsed_steps=config.steps, names_lines=bool(config.plan_for))
+                setup.supervisor.supervise(job, policy)
+        finally:
+            advice = _conclude(config, job, policy.heard, result)
+        if setup.supervisor.preempted:
+            raise faults.preemption()
+    if advice and config.strict:
+        raise AdviceError(f"strict=true, and there is advice: {advice[0].id} at {advice[0].where}.")
+    say(f"The result is in {result.path}")
+
+
+class RehearsalPolicy(Policy):
+    def __init__(self, supervisor: Supervisor, steps: int) -> None:
+        super().__init__(supervisor)
+        self.heard = events.Rehearsed(steps=0)
+        self._steps = steps
+        self._done_at: float | None = None
+
+    def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Rehearsed):
+            self.heard = event
+            if event.steps >= self._steps:
+                self._done_at = time.monotonic()
+
+    def goes_on(self, watch: Watch) -> bool:
+        lingers = self._done_at and time.monotonic() - self._done_at > _GRACE_S
+        return not lingers and super().goes_on(watch)
+
+    def ended(self, watch: Watch) -> Fault | None:
+        """What a script does about being stopped is no fault of its steps."""
+        return None if self._done_at else watch.fault
+
+
+def _harmless(config: RehearsalConfig) -> RehearsalConfig:
+    """Return a config that touches no checkpoint, port or queue of the real job."""
+    train = {"steps": config.steps + _SPARE_STEPS, "checkpoint_every": None, "resume": None}
+    changes = {
+        "train": train | {"checkpoint_root": None, "profile_from": None},
+        "serve": {"self_check": True, "host": "127.0.0.1", "port": 0, "queue": None},
+        "watchdog": {"restarts": 0},
+    }
+    assert config.recipe
+    if not config.recipe.trains:
+        del changes["train"]
+    sections = {
+        name: section.model_copy(update=keys)
+        for name, keys in changes.items()
+        if (section := getattr(config, name))
+    }
+    return config.model_copy(update=sections)
+
+
+def _conclude(
+    config: RehearsalConfig, job: Job, heard: events.Rehearsed, result: Result
+) -> list[Advice]:
+    assert job.programs
+    programs = dumps.read(map(Path, heard.programs))
+    if not heard.steps:
+        # Without steps, as in a server, the largest program stands for one.
+        everything = dumps.read(dumps.compiled(Path(job.programs)))
+        programs = sorted(everything, key=lambda one: one.memory.bytes if one.memory else 0)[-1:]
+    on_cpu = job.placement.device == "cpu"
+    costs = dumps.costs(programs)
+    result.metrics |= {
+        f"program_{name}": costs[name] for name in ("bytes", "flops") if name in costs
+    }
+    if heard.steps:
+        result.metrics["steps"] = heard.steps
+    if "bytes" in costs:
+        say(
+            f"A step takes {format_bytes(costs['bytes'])} and {costs['flops']:.3g} FLOPs on a "
+            f"device{', as an estimate from the compiler of the CPU' * on_cpu}."
+        )
+    elif heard.steps:
+        say("No step's program was compiled and dumped, so its memory is not known.")
+    habits = [events.Habit(**habit) for habit in heard.habits]
+    advice = [*_plan(config, job, programs, heard, result), *advise(habits, heard.steps)]
+    # A step that does not fit never runs, and padding costs no time that was measured.
+    advice.sort(key=lambda piece: {"memory": -1, "padding": 1}.get(piece.id, 0))
+    result.sections["advice"] = [asdict(piece) for piece in advice]
+    if heard.steps or advice:
+        show(advice, heard.steps)
+    if job.config.recipe and job.config.recipe.launch and heard.steps < config.steps:
+        warn(
+            f"The script ended after {plural(heard.steps, 'step')} of the {config.steps} asked "
+            "for, so a habit may have been missed."
+        )
+    return advice
+
+
+def _plan(
+    config: RehearsalConfig,
+    job: Job,
+    programs: list[dumps.Program],
+    heard: events.Rehearsed,
+    result: Result,
+) -> list[Advice]:
+    if not config.plan_for:
+        return []
+    chip, devices = read_slice(config.plan_for)
+    found = fit(programs, heard.lines, config.plan_for, chip, job.placement.device == "cpu")
+    if not found:
+        warn(f"Without a program, nothing can be planned for {config.plan_for}.")
+        return []
+    result.sections["plan"] = asdict(found)
+    say("\n".join(found.lines()))
+    if devices != job.placement.devices:
+        say(
+            f"This ran on {plural(job.placement.devices, 'device')}, and the slice has {devices}. "
+            "If the job splits its batch or model among them, each needs less: rehearse with "
+            f"runtime.devices={min(devices, _MOST_CPU_DEVICES)}."
+        )
+    entry = getattr(config.recipe, "file", None)
+    return found.advice(f"{os.fspath(entry or 'recipe')}:1")
