@@ -85,7 +85,7 @@ def _advice(habit: Habit, steps: int) -> Advice:
         case _:
             so_far = f", {time} so far" if habit.seconds else ""
             cost, fix = f"compile time and memory that grow with every step{so_far}", _SYNC
-    if habit.library and habit.id != "no_sync":
+    if habit.library:
         fix += " Inside a library, look for the argument or option that avoids this path."
     return Advice(
         id=habit.id,

@@ -78,6 +78,9 @@ def _stalls(steps: list[Step], shares_counters: bool) -> Iterator[Habit]:
                 place = stall.place
                 groups[stall.id, place.user, place.library, stall.name].append((number, stall))
     repeated = [hits for hits in groups.values() if len({number for number, _ in hits}) > 1]
+    # The backward pass repeats the fallbacks of the forward pass, where the fix is.
+    forward = {hits[0][1].name for hits in repeated if hits[0][1].call != "backward"}
+    repeated = [h for h in repeated if h[0][1].call != "backward" or h[0][1].name not in forward]
     if shares_counters:
         repeated = _likeliest(repeated)
     for hits in repeated:
@@ -108,7 +111,7 @@ def _habit(id: str, kind: str, place: Place, found: str, seconds: float, steps: 
         id=id,
         kind=kind,
         where=place.user,
-        library=place.library,
+        library=None if id == "no_sync" else place.library,
         found=found,
         seconds=seconds,
         steps=steps,
