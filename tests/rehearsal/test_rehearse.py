@@ -42,10 +42,7 @@ def test_ranks_are_stopped_cleanly_and_a_step_is_planned(jobs, tmp_path):
     assert (plan["fits"], plan["estimate"]) == (True, True)
     assert plan["largest"][0]["shape"] == "f32[4096,512]"
     assert plan["largest"][0]["where"] == line("the largest buffer")
-    # The read runs the product, and the sync runs it again.
-    assert done.partial_metrics["program_flops"] == pytest.approx(
-        2 * 2 * 4096 * 256 * 512, rel=0.02
-    )
+    assert done.partial_metrics["program_flops"] == pytest.approx(2 * 4096 * 256 * 512, rel=0.02)
     assert not list(done.output.glob(".programs*"))
 
 
