@@ -8,6 +8,8 @@ from tests.recipes.script.scripts import write_script
 
 # Each script ends by printing the losses as its framework has them.
 COMMON = """
+# Without these, a question about the TPU would make torch_xla call the cloud's metadata server.
+os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-1")
 torch.manual_seed(0)
 inputs = torch.randn(32, 4)
 rows = [{"x": x, "y": x.sum()} for x in inputs]
@@ -44,16 +46,13 @@ for batch in loader:
     accelerator.backward(loss)
     optimizer.step()
     losses.append(loss.item())
-    accelerator.print(f"Loss: {losses[-1]:.5f}")
+    print(f"Loss: {losses[-1]:.5f}")
 """
 LIGHTNING = """
-import pytorch_lightning as lightning
+import lightning_fabric, pytorch_lightning as lightning
 
-class AnyXla(lightning.accelerators.XLAAccelerator):
-    # Lightning looks for TPU chips, and would not take XLA's CPU device.
-    auto_device_count = staticmethod(lambda: 1)
-    is_available = staticmethod(lambda: True)
-    parse_devices = staticmethod(lambda devices: devices)
+# Lightning counts TPU chips, and would not take XLA's CPU device.
+lightning_fabric.accelerators.XLAAccelerator.auto_device_count = staticmethod(lambda: 1)
 
 class Module(lightning.LightningModule):
     def __init__(self):
@@ -72,7 +71,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.05)
 
 lightning.Trainer(
-    accelerator=AnyXla(), devices=1, max_epochs=1, logger=False, enable_checkpointing=False,
+    accelerator="tpu", devices=1, max_epochs=1, logger=False, enable_checkpointing=False,
     strategy=lightning.strategies.SingleDeviceXLAStrategy(0),
     callbacks=lightning.callbacks.TQDMProgressBar(),
 ).fit(Module(), torch.utils.data.DataLoader(rows, 4))
