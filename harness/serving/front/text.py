@@ -5,6 +5,9 @@ from functools import lru_cache
 
 from tokenizers import Tokenizer, pre_tokenizers
 
+# The first release had it here.
+from harness.models.tokenizer import load_tokenizer as load_tokenizer
+
 _REPLACEMENT = "\ufffd"
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -29,6 +29,8 @@ _SMALL_BYTES = 16_384
 _HELD_BODIES = 16
 # How long a client may pause within a body.
 _PAUSE_S = 30
+# Enough rounds of the event loop to accept and answer a small request.
+_ROUNDS_BETWEEN = 16
 _HEADERS = {
     408: {"Connection": "close"},
     401: {"WWW-Authenticate": "Bearer"},
@@ -55,6 +57,7 @@ class GuardMiddleware:
         self._protocols = protocols
         self._default = default
         self._held_bytes = 0
+        self._turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def counted(message: Message) -> None:
@@ -68,6 +71,8 @@ class GuardMiddleware:
                 body = await self._read(scope, receive, held)
                 if body is None:
                     return
+                if len(body) > _SMALL_BYTES:
+                    await self._wait_for_turn()
                 if scope["method"] == "POST":
                     _route(scope, _parse(body))
                 await self._answer(scope, body, receive, counted)
@@ -112,6 +117,12 @@ class GuardMiddleware:
             413,
             f"The body has at least {size} bytes, and the limit is serve.max_body_bytes={limit}.",
         )
+
+    async def _wait_for_turn(self) -> None:
+        """Parsing holds up the event loop, so let all else go on between two large bodies."""
+        async with self._turn:
+            for _ in range(_ROUNDS_BETWEEN):
+                await asyncio.sleep(0)
 
     def _hold(self, size: int) -> None:
         most = _HELD_BODIES * self._config.max_body_bytes
