@@ -119,9 +119,10 @@ def _from_merges(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     if (name := _class_name(settings, _LIKE_GPT2[0])) not in _LIKE_GPT2:
         raise InputError(f"{folder} has no {_WHOLE}, which a {name:.60} needs. {_WAY_OUT}")
     lines = (folder / _MERGES).read_text("utf-8-sig").split("\n")
-    merges = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
-    if odd := next((merge for merge in merges if len(merge) != 2), None):
+    pairs = [line.split() for line in lines if line.strip() and line[:8] != "#version"]
+    if odd := next((pair for pair in pairs if len(pair) != 2), None):
         raise ValueError(f"the line {' '.join(odd)!r:.60} is not two tokens")
+    merges = [(left, right) for left, right in pairs]
     tokenizer = Tokenizer(models.BPE(read_json(folder / _VOCABULARY), merges))
     spaced = bool(settings.get("add_prefix_space"))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced)
