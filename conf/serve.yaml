@@ -10,6 +10,7 @@ serve:
   drain_s: 30         # after SIGTERM, how long open requests have to finish
   refill_s: 60        # this much healthy running earns one of watchdog.restarts back
   claim_s: 10         # Redis: a server that is silent for this long loses its work to another
+  prefix_cache: true  # compute the start that prompts share only once
   self_check: false   # true: send itself requests, check their tokens against eager, and exit
 
 watchdog:

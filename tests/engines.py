@@ -14,7 +14,7 @@ from harness.models.plan.memory import Settings
 from harness.models.weights.reader import Weights
 from harness.runtime.eager import EagerRuntime
 from harness.serving.engine.engine import Engine
-from harness.serving.engine.runner import BatchRow
+from harness.serving.engine.runner import BatchRow, Draw
 from harness.serving.wire import Sampling, Submit
 from recipes.gptj.recipe import load_runner
 
@@ -81,9 +81,12 @@ def _start(devices, execution, function, arguments):
 def cached_logits(runner, tokens):
     """[tokens, vocabulary] through the KV cache: in uneven chunks, then a token at a time."""
     starts = [n for n in (0, 16, 21, 37, *range(50, len(tokens))) if n < len(tokens)]
-    pages = runner.shapes.pages_of(runner.shapes.slots // 2)
+    draw = Draw(sampling=Sampling(), seat=0, position=0, vocabulary=1, on_host=True)
+    place = {"replica": 0, "slot": runner.shapes.slots // 2, "draw": draw}
+    # A row gives the logits after its last token, so a chunk grows by one token at a time.
     rows = [
-        BatchRow(replica=0, pages=pages, start=start, tokens=tokens[start:end], wanted=end - start)
+        BatchRow(start=start, tokens=tokens[start : last + 1], **place)
         for start, end in pairwise([*starts, len(tokens)])
+        for last in range(start, end)
     ]
-    return np.concatenate([runner.run([row])[0] for row in rows])
+    return np.stack([runner.launch([row])()[0].logits for row in rows])

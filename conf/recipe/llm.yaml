@@ -17,7 +17,7 @@ recipe:
   offload: null          # cpu or disk: keep the layers there, and stream them to the devices
   offload_folder: null   # for offload=disk. Default: in the user's cache folder
   quantize: null         # int8: store the matrices in 8 bits, with a scale per channel
-  slots: 16              # sequences in the batch, over all replicas
-  context: null          # the most tokens of a sequence, prompt included. Default: the model's
-  prefill_chunk: 128     # prompt tokens in one step
+  slots: null            # sequences at once, over all replicas. Default: what fits, up to 64 (CPU: 16)
+  context: null          # the most tokens of a sequence. Default: the model's, or less for 8 slots to fit
+  prefill_chunk: null    # prompt tokens in one step. Default: 512 on TPU, 128 on CPU
   plan_for: null         # for doctor: plan the memory for a slice such as v3-8, not for this host

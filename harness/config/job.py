@@ -66,6 +66,10 @@ class RecipeSpec(Section):
     # Whether `main` hands a task to the harness's training loop, which makes checkpoints.
     trains: ClassVar[bool] = True
 
+    def placed(self, config: JobConfig, placement: Placement) -> RecipeSpec:
+        """With values for those of its own keys whose defaults depend on the devices."""
+        return self
+
     def default_batch(self, placement: Placement) -> int | None:
         """What replaces `train.default_batch_size` on these devices, if anything does."""
         return None
@@ -109,11 +113,12 @@ class JobConfig(CommandConfig):
 
     def placed(self, placement: Placement) -> JobConfig:
         """With the defaults that depend on the devices."""
-        batch = self.recipe and self.recipe.default_batch(placement)
-        if not batch:
+        if not self.recipe:
             return self
-        train = self.train.model_copy(update={"default_batch_size": batch})
-        return self.model_copy(update={"train": train})
+        changes: dict[str, Section] = {"recipe": self.recipe.placed(self, placement)}
+        if batch := self.recipe.default_batch(placement):
+            changes["train"] = self.train.model_copy(update={"default_batch_size": batch})
+        return self.model_copy(update=changes)
 
     def checkpoint_disk(self, checkpoint_bytes: int) -> dict[Path, int]:
         """For `Needs`: the checkpoints that are kept, and the one being written."""

@@ -20,6 +20,7 @@ class ServeConfig(Section):
     refill_s: Seconds
     claim_s: Seconds
     self_check: bool
+    prefix_cache: bool = False
 
     @field_validator("api_key")
     @classmethod

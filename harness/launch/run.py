@@ -54,13 +54,13 @@ def started(
     config: JobConfig, result: Result, launcher: Launcher | None
 ) -> Iterator[tuple[Job, Setup]]:
     """All that comes before the recipe's workers: the preflight, the launcher and the data."""
-    recipe = config.recipe
-    assert recipe
-    if recipe.trains:
+    if config.recipe and config.recipe.trains:
         refuse_occupied(config)
     examination = examine(config, chosen_python(config))
     placement = examination.placement
     config = config.placed(placement)
+    recipe = config.recipe
+    assert recipe
     job = Job(config=config, placement=placement, device_bytes=examination.needs.device_bytes)
     with Setup(config, examination, result, everything=False) as setup:
         setup.check_hosts()

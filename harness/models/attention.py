@@ -1,61 +1,130 @@
-"""Rotary embedding, and attention over the KV cache."""
+"""Rotary embedding, and attention over the KV cache.
+
+A layer's cache is [slots, 2 * groups, positions, lanes]: the keys, and then the values. They are
+one tensor because the host pays for each argument of a launch. A group is one KV head, or as many
+side by side as fill a tile. A query is zero outside its own head's lanes, so one matmul serves all
+the queries of a group.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from harness.models.shapes import PAGE
+from harness.runtime.primitives import primitives_for
+from harness.runtime.protocol import Tensors
+
+
+class Span(NamedTuple):
+    """Where a step's tokens are. Each tensor has an entry for each of them, row after row."""
+
+    cos: Tensor
+    sin: Tensor
+    # A token attends to this position and to those before it.
+    positions: Tensor
+    # Row r is in slot `slots[0] + r`, and its tokens are written from `places[0]` on.
+    slots: Tensor
+    places: Tensor
+    # 0 for padding.
+    real: Tensor
+
+
+def cache_shape(slots: int, positions: int, kv_heads: int, size: int, lanes: int) -> list[int]:
+    """For one device's heads of this size, with the least padding to a multiple of `lanes`."""
+    divisors = [count for count in range(1, kv_heads + 1) if kv_heads % count == 0]
+    packed = min(divisors, key=lambda count: -count * size % lanes / count)
+    return [slots, 2 * kv_heads // packed, positions, packed * size]
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    partners = heads.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-    return heads * cos + partners * sin
+    # A last dimension of 2 would be simpler, and a tile would pad it to 128.
+    is_first = torch.arange(heads.shape[-1], device=heads.device) % 2 == 0
+    after, before = functional.pad(heads[..., 1:], (0, 1)), functional.pad(heads[..., :-1], (1, 0))
+    return heads * cos + torch.where(is_first, after, before) * sin
 
 
 def attend_with_cache(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    cos_sin: Tensor,
-    kv_slots: Tensor,
-    pages: Tensor,
-    visible: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
+    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, span: Span, rows: int, stride: int
+) -> tuple[Tensor, Tensor]:
     """Write the new keys and values to the cache, then attend. Returns the result and the cache.
 
-    query               [rows * tokens, heads * head size]
-    key, value          [rows * tokens, KV heads * head size]
-    keys, values        [all pages * PAGE, KV heads * head size]: the cache
-    cos_sin               [rows * tokens, 2, head size]: cosine and sine of the rotary angles
-    kv_slots               [rows * tokens]: where in the cache each token goes
-    pages               [rows, pages]: where each row's positions are
-    visible             [rows, tokens, pages * PAGE]
+    `query` is [rows * tokens, heads * head size], and `key` and `value` have the KV heads. The
+    history is read `stride` positions at a time, as far as the longest row reaches.
     """
-    rows, tokens, positions = visible.shape
-    size, width = cos_sin.shape[-1], query.shape[-1]
+    (count, size), groups, lanes = span.cos.shape, cache.shape[1] // 2, cache.shape[3]
+    tokens, packed = count // rows, lanes // size
     query, key = (
-        rotate(part.view(rows * tokens, -1, size), cos_sin[:, :1], cos_sin[:, 1:])
+        rotate(part.view(count, -1, size), span.cos[:, None], span.sin[:, None])
         for part in (query, key)
     )
-    keys.index_copy_(0, kv_slots, key.flatten(1).to(keys.dtype))
-    values.index_copy_(0, kv_slots, value.to(values.dtype))
+    # A weight of 0 would not hide a NaN value from the slot's next user. In a key, the mask does.
+    value = value.to(cache.dtype)
+    key = (key.flatten(1) + value * 0).to(cache.dtype)
+    cache = _store(cache, torch.cat([key, torch.where(value * 0 == 0, value, 0)], 1), span, rows)
 
-    def history(cache: Tensor) -> Tensor:
-        own = cache.view(-1, PAGE, cache.shape[-1]).index_select(0, pages.flatten())
-        grouped = own.view(rows, positions, -1, 1, size).float()
-        return grouped.expand(-1, -1, -1, width // cache.shape[-1], -1).flatten(2, 3)
+    # [rows, groups, queries of a group, tokens, head size]
+    query = (query * size**-0.5).view(rows, tokens, groups, -1, size).permute(0, 2, 3, 1, 4)
+    queries = query.shape[2]
+    if packed > 1:
+        head_of_lane = torch.arange(lanes, device=query.device) // size
+        head_of_query = torch.arange(queries, device=query.device) // (queries // packed)
+        own = head_of_query[:, None, None] == head_of_lane
+        query = torch.where(own, query.repeat(1, 1, 1, 1, packed), 0)
+    positions = span.positions.view(rows, 1, tokens).repeat(1, queries, 1).view(rows, 1, -1, 1)
+    mixed = _attend(query.flatten(2, 3), cache, positions, span.slots[0], stride)
+    mixed = mixed.view(rows, groups, queries, tokens, lanes)
+    if packed > 1:
+        mixed = sum(torch.where(own, mixed, 0).split(size, -1))
+    return mixed.permute(0, 3, 1, 2, 4).reshape(count, -1), cache
 
-    query = query.view(rows, tokens, -1, size) * size**-0.5
-    # A slot's last user may have left NaNs behind, which a weight of 0 would not cancel.
-    seen = torch.where(visible[:, -1, :, None, None], history(values), 0)
-    if tokens == 1:
-        # A matmul would transpose the history first, which takes twice as long for one token.
-        scores = (query * history(keys)).sum(-1)
-        shares = torch.where(visible[:, 0, :, None], scores, -torch.inf).softmax(1)
-        mixed = (shares[..., None] * seen).sum(1)
-    else:
-        scores = query.transpose(1, 2) @ history(keys).permute(0, 2, 3, 1)
-        shares = torch.where(visible[:, None], scores, -torch.inf).softmax(-1)
-        mixed = (shares @ seen.transpose(1, 2)).transpose(1, 2)
-    return mixed.reshape(rows * tokens, width), keys, values
+
+def _store(cache: Tensor, new: Tensor, span: Span, rows: int) -> Tensor:
+    _, groups, positions, lanes = cache.shape
+    if rows > 1:
+        lines = span.slots[:, None] * groups + torch.arange(groups, device=cache.device)
+        places = lines * positions + span.places[:, None]
+        cache.view(-1, lanes).index_copy_(0, places.flatten(), new.reshape(-1, lanes))
+        return cache
+    # A TPU scatters line by line, which would take a chunk of a prompt longer than its matmuls.
+    primitives, corner = primitives_for(cache), (span.slots[0], 0, span.places[0], 0)
+    new = new.view(1, -1, groups, lanes).transpose(1, 2)
+    if new.shape[2] > 1:
+        new = torch.where(span.real[:, None] > 0, new, primitives.read(cache, corner, new.shape))
+    return primitives.write(cache, corner, new)
+
+
+def _attend(query: Tensor, cache: Tensor, positions: Tensor, slot: Tensor, stride: int) -> Tensor:
+    """An online softmax. Its loop has the length of the history, so one program serves any."""
+    nothing = torch.zeros_like(query[..., :1])
+    carried = {
+        "again": slot >= 0,
+        "start": slot * 0,
+        "best": nothing - torch.inf,
+        "total": nothing,
+        "mixed": torch.zeros_like(query),
+    }
+    fixed = {"query": query, "cache": cache, "positions": positions, "slot": slot}
+    last = primitives_for(query).repeat(_attend_further, carried, fixed, stride)
+    return last["mixed"] / last["total"]
+
+
+def _attend_further(stride: int, **given: Tensor) -> Tensors:
+    query, start, positions = given["query"], given["start"], given["positions"]
+    primitives, (rows, groups, _, lanes) = primitives_for(query), query.shape
+    size = rows, groups, stride, lanes
+    keys, values = (
+        primitives.read(given["cache"], (given["slot"], first, start, 0), size)
+        for first in (0, groups)
+    )
+    visible = torch.arange(stride, dtype=start.dtype, device=start.device) <= positions - start
+    scores = torch.where(visible, primitives.matmul(query, keys, transposed=True), -torch.inf)
+    best = torch.maximum(given["best"], scores.amax(-1, keepdim=True))
+    shares, shrink = (scores - best).exp(), (given["best"] - best).exp()
+    return {
+        "again": start + stride <= positions.max(),
+        "start": start + stride,
+        "best": best,
+        "total": given["total"] * shrink + shares.sum(-1, keepdim=True),
+        "mixed": given["mixed"] * shrink + primitives.matmul(shares, values),
+    }

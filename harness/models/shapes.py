@@ -1,21 +1,23 @@
-"""The few shapes that are ever compiled, and where a position lies in the KV cache."""
+"""The few shapes that are ever compiled. None depends on the length of a sequence."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-# Positions in a page of the cache. Attention reads whole pages, and beams share them.
-PAGE = 32
+# A slot's length is a multiple of this. The cache is read and copied in whole pages.
+PAGE = 128
+# The most positions that attention reads at once.
+LONGEST_STRIDE = 4 * PAGE
 _SHORTEST_CHUNK = 32
-_SHORTEST_CONTEXT = 128
+# Up to here a step is bound by the weights, so padding rows cost little.
+_FEW_ROWS = 16
 
 
 class Bucket(NamedTuple):
-    """A compiled shape: one replica's rows of new tokens, and the pages that each row reads."""
+    """A compiled shape: one replica's rows of new tokens. The rows are neighbouring slots."""
 
     rows: int
     tokens: int
-    pages: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,33 +29,21 @@ class Shapes:
     replicas: int = 1
 
     @property
-    def spare_page(self) -> int:
-        """Return the cache's last page, which padding is written to."""
-        return self.slots * pages_for(self.context)
-
-    def pages_of(self, slot: int) -> list[int]:
-        count = pages_for(self.context)
-        return list(range(slot * count, (slot + 1) * count))
+    def positions(self) -> int:
+        """Return a slot's length. Nothing attends to the last position, which takes padding."""
+        return pages_for(self.context) * PAGE
 
     @cached_property
     def buckets(self) -> list[Bucket]:
         """Decoding takes one token from many rows, and prefill many tokens from one."""
-        decoding = [(rows, 1) for rows in _ladder(1, self.slots, 4)]
+        counts = _ladder(1, min(self.slots, _FEW_ROWS), 4) + _ladder(_FEW_ROWS, self.slots, 2)
+        decoding = [Bucket(rows, 1) for rows in counts]
         chunks = _ladder(_SHORTEST_CHUNK, min(self.chunk, self.context), 2)
-        shortest, longest = pages_for(_SHORTEST_CONTEXT), pages_for(self.context)
-        return [
-            Bucket(rows, tokens, pages)
-            for rows, tokens in dict.fromkeys(decoding + [(1, tokens) for tokens in chunks])
-            # Reading the cache rivals reading the weights only in the full batch.
-            for pages in _ladder(shortest, longest, 2 if (rows, tokens) == decoding[-1] else 4)
-        ]
+        return list(dict.fromkeys(decoding + [Bucket(1, tokens) for tokens in chunks]))
 
-    def fitting(self, rows: int, tokens: int, positions: int) -> Bucket:
-        pages = pages_for(positions)
+    def fitting(self, rows: int, tokens: int) -> Bucket:
         return next(
-            shape
-            for shape in self.buckets
-            if shape.rows >= rows and shape.tokens >= tokens and shape.pages >= pages
+            shape for shape in self.buckets if shape.rows >= rows and shape.tokens >= tokens
         )
 
 

@@ -12,6 +12,7 @@ from harness.config.job import JobConfig, Needs
 from harness.errors import InputError
 from harness.findings import Finding, Status
 from harness.models.families import FAMILY_NAMES
+from harness.models.plan.defaults import describe_sizes
 from harness.models.plan.files import check_files
 from harness.models.plan.memory import Plan, plan_memory, smallest_change
 from harness.models.plan.slices import place_on
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 _PACKAGES = ("numpy", "safetensors", "tokenizers")
 # Where `resources.device_memory` starts to warn.
 _USABLE_SHARE = 0.9
+# Of the host's free memory, what the cache of CPU devices takes by default at most.
+_CACHE_SHARE = 0.25
 
 
 def model_needs(spec: GptjSpec, config: JobConfig, placement: Placement) -> Needs:
@@ -38,6 +41,15 @@ def model_needs(spec: GptjSpec, config: JobConfig, placement: Placement) -> Need
         return checks.needs()
     except InputError:
         return Needs(packages=_PACKAGES)
+
+
+def fitted_keys(spec: GptjSpec, config: JobConfig, placement: Placement) -> dict[str, int]:
+    """The sizes that the preflight has planned with."""
+    try:
+        settings = _ModelChecks(spec, config, placement).settings
+    except InputError:
+        return {}
+    return {key: getattr(settings, key) for key in ("slots", "context", "prefill_chunk")}
 
 
 def model_findings(spec: GptjSpec, config: JobConfig, placement: Placement) -> Iterator[Finding]:
@@ -71,7 +83,7 @@ class _ModelChecks:
         # None for the tiny model, which is written later.
         self.source = spec.find(spec.model, self.placement) if spec.model else None
         self.model = read_architecture(self.source.folder) if self.source else TINY
-        self.settings = spec.settings(self.model, self.placement)
+        self.settings = spec.settings(self.model, self.placement, self._leaves_room)
 
     @cached_property
     def plan(self) -> Plan:
@@ -140,7 +152,8 @@ class _ModelChecks:
         kind = f"{placement.chip or placement.device.upper()} device"
         of = f" of {format_bytes(placement.device_memory)}" if placement.device_memory else ""
         found = (
-            f"{plural(placement.devices, kind)}, {self.settings.dtype}"
+            f"{plural(placement.devices, kind)}, {self.settings.dtype}, "
+            f"{describe_sizes(self.settings)}"
             f"\neach device: {format_bytes(plan.device)}{of} = {self._on_device()}"
             f"\nhost: {format_bytes(plan.host(on_cpu=placement.device == 'cpu'))}"
         )
@@ -185,6 +198,11 @@ class _ModelChecks:
         return (not device or plan.device <= device * _USABLE_SHARE) and (
             host is None or plan.host(on_cpu=self.placement.device == "cpu") <= host
         )
+
+    def _leaves_room(self, plan: Plan) -> bool:
+        """A TPU's memory is the server's alone, and a host's is not."""
+        host = self._host_memory if self.placement.device == "cpu" else None
+        return self._fits(plan) and (not host or plan.devices * plan.cache <= host * _CACHE_SHARE)
 
     @cached_property
     def _host_memory(self) -> int | None:

@@ -38,7 +38,8 @@ def main(worker: Worker) -> None:
     runner.warm_up(lambda: at("compile"))
     vocabulary = _ids_with_text(weights, prepared["eos_ids"])
     reference = partial(greedy_tokens, _loader(weights, settings, shards=1), vocabulary)
-    serve(worker, Engine(runner, vocabulary), reference)
+    share_prefixes = bool(worker.config.serve and worker.config.serve.prefix_cache)
+    serve(worker, Engine(runner, vocabulary, share_prefixes), reference)
 
 
 def load_runner(

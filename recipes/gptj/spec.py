@@ -9,12 +9,13 @@ from pydantic import field_validator
 
 from harness.backends import BACKENDS
 from harness.config.job import JobConfig, Needs, RecipeSpec
-from harness.config.schema import Count, Dtype, RuntimeConfig, Text
+from harness.config.schema import Count, Dtype, LocalPath, RuntimeConfig, Text
 from harness.errors import ConfigError
 from harness.findings import Finding
 from harness.models.architecture import Architecture
+from harness.models.plan.defaults import describe_sizes, with_defaults
 from harness.models.plan.files import check_folder
-from harness.models.plan.memory import Settings
+from harness.models.plan.memory import Plan, Settings
 from harness.models.plan.slices import place_on
 from harness.models.special_ids import with_special_ids
 from harness.models.tokenizer import load_tokenizer
@@ -24,7 +25,7 @@ from harness.models.weights.tiny import write_tiny
 from harness.paths import cache_folder
 from harness.placement import Placement
 from harness.serving.front.checks import check_serve
-from recipes.gptj.checks import model_findings, model_needs
+from recipes.gptj.checks import fitted_keys, model_findings, model_needs
 
 
 class GptjSpec(RecipeSpec):
@@ -36,11 +37,11 @@ class GptjSpec(RecipeSpec):
     dtype: Dtype | None
     tensor_parallel: Count | None
     offload: Literal["cpu", "disk"] | None
-    offload_folder: Text | None
+    offload_folder: LocalPath | None
     quantize: Literal["int8"] | None
-    slots: Count
+    slots: Count | None
     context: Count | None
-    prefill_chunk: Count
+    prefill_chunk: Count | None
     plan_for: Text | None
 
     main = "recipes.gptj.recipe:main"
@@ -65,18 +66,26 @@ class GptjSpec(RecipeSpec):
     def _dtype(self, placement: Placement) -> str:
         return self.dtype or ("bfloat16" if placement.device == "tpu" else "float32")
 
-    def settings(self, model: Architecture, placement: Placement) -> Settings:
-        devices, context = placement.devices, self.context or model.context
-        return Settings(
-            devices=devices,
-            tensor_parallel=self.tensor_parallel or model.splits(devices)[-1],
+    def settings(
+        self, model: Architecture, placement: Placement, fits: Callable[[Plan], bool] = bool
+    ) -> Settings:
+        """Without `fits`, the keys that are left open are as large as they ever get."""
+        return with_defaults(
+            model,
+            placement.device,
+            fits,
+            devices=placement.devices,
+            tensor_parallel=self.tensor_parallel or model.splits(placement.devices)[-1],
             dtype=self._dtype(placement),
             quantize=self.quantize,
             offload=self.offload,
             slots=self.slots,
-            context=context,
-            prefill_chunk=min(self.prefill_chunk, context),
+            context=self.context,
+            prefill_chunk=self.prefill_chunk,
         )
+
+    def placed(self, config: JobConfig, placement: Placement) -> RecipeSpec:
+        return self.model_copy(update=fitted_keys(self, config, placement))
 
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
         return model_needs(self, config, placement)
@@ -111,6 +120,7 @@ class GptjSpec(RecipeSpec):
         check_folder(folder, model)
         model = with_special_ids(model, folder, load_tokenizer(folder))
         settings = self.settings(model, placement)
+        say(f"The engine has {describe_sizes(settings)}.")
         return {
             "folder": str(folder),
             "name": self.model or "tiny-gptj",

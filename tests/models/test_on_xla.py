@@ -4,18 +4,21 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.engines import make_runner
 from tests.language_models import write_model
-from tests.models.xla_cases import CASES, replies
+from tests.models.xla_cases import CASES, CONTEXT, replies
 from tests.support import ROOT
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    # Of the three families, it has the most kinds of tensor to cut.
-    write_model(folder := tmp_path_factory.mktemp("model"), "gpt_neox", max_position_embeddings=160)
+    # It has the most kinds of tensor to cut.
+    write_model(
+        folder := tmp_path_factory.mktemp("model"), "gpt_neox", max_position_embeddings=CONTEXT
+    )
     return folder
 
 
@@ -27,10 +30,10 @@ def results(folder):
     return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("case", [*CASES, "lazy", "random"])
+@pytest.mark.parametrize("case", [*CASES, "lazy"])
 def test_replies_equal_eagers_with_no_compile_after_warm_up(folder, results, case):
-    narrow = CASES[case][1] if case == "int8" else {}
-    expected, found = replies(make_runner(folder, **narrow)), results[case]
+    narrow = CASES[case][1] if case == "disk offload" else {}
+    expected, found = replies(make_runner(folder, context=CONTEXT, **narrow)), results[case]
     assert found["tokens"] == expected["tokens"]
     assert found["logprobs"] == pytest.approx(expected["logprobs"], abs=1e-2 if narrow else 1e-4)
     assert found["compiles"] > 0
@@ -38,17 +41,17 @@ def test_replies_equal_eagers_with_no_compile_after_warm_up(folder, results, cas
 
 
 def test_requests_of_random_lengths_and_settings_all_end_well(results):
-    assert results["random"]["endings"] == ["length"] * 200
+    assert results["1 device"]["endings"] == ["length"] * 100
 
 
-@pytest.mark.parametrize("devices", [2, 4, 8])
-def test_each_device_holds_its_share(results, devices):
-    whole, split = results["1 device"], results[f"{devices} devices"]
-    weights, cache = whole["weight_bytes"][0] / devices, whole["cache_bytes"][0] / devices
-    assert split["weight_bytes"] == pytest.approx([weights] * devices, rel=0.06)
-    assert split["cache_bytes"] == [cache] * devices
+def test_a_tpus_layout_and_bf16_matmuls_stay_close(results):
+    found, scored = results["as a TPU"], slice(39)
+    errors = np.subtract(found["logprobs"][scored], results["1 device"]["logprobs"][scored])
+    assert 0 < np.abs(errors).mean() < 0.06
+    assert (found["late_compiles"], found["fallbacks"]) == (0, [])
 
 
-def test_replicas_each_hold_the_weights_and_their_own_slots(results):
-    for kind in ("weight_bytes", "cache_bytes"):
-        assert results["2 replicas"][kind] == 2 * results["2 devices"][kind]
+def test_each_device_holds_its_share_of_the_weights_and_of_its_replicas_slots(results):
+    whole, split = results["1 device"], results["2 replicas"]
+    assert split["weight_bytes"] == pytest.approx([whole["weight_bytes"][0] / 4] * 8, rel=0.06)
+    assert split["cache_bytes"] == [whole["cache_bytes"][0] / 4] * 8

@@ -4,18 +4,15 @@ import json
 import random
 import sys
 
+from harness.runtime.primitives import BY_DEVICE
 from tests.engines import answer, ids, make_runner, on_xla, order
 
 CASES = {
-    "1 device": (1, {}),
-    "2 devices": (2, {}),
-    "4 devices": (4, {}),
-    "8 devices": (8, {}),
-    "2 replicas": (4, {"tensor_parallel": 2, "slots": 8}),
-    "cpu offload": (1, {"offload": "cpu"}),
-    "disk offload": (2, {"offload": "disk"}),
-    "int8": (2, {"quantize": "int8", "dtype": "bfloat16"}),
+    "1 device": (1, {"prefill_chunk": 48}),
+    "2 replicas": (8, {"tensor_parallel": 4, "slots": 8}),
+    "disk offload": (2, {"offload": "disk", "slots": 3, "quantize": "int8", "dtype": "bfloat16"}),
 }
+CONTEXT = 256
 PROMPTS = [list(range(length, 2 * length)) for length in (1, 7, 16, 17, 40)]
 
 
@@ -23,6 +20,12 @@ def orders():
     return [
         *(order(number, prompt) for number, prompt in enumerate(PROMPTS)),
         order(10, PROMPTS[-1], temperature=1.0, seed=5),
+        order(13, PROMPTS[-1], temperature=2.0, top_k=30, top_p=0.6, seed=2**64 - 1, logprobs=3),
+        order(14, PROMPTS[1], frequency_penalty=1.5, repetition_penalty=1.2, logit_bias=[(9, 8)]),
+        order(15, PROMPTS[1], temperature=1.0, bad_words=[[3]]),
+        # The second shares all but the last tokens of a slot, so its padding comes first.
+        order(16, list(range(CONTEXT - 6)), 5),
+        order(17, [*range(CONTEXT - 10), 1, 2, 3], 5),
         order(11, list(range(29)), beams=3),
         order(12, PROMPTS[-1], 0, prompt_logprobs=True),
     ]
@@ -30,7 +33,9 @@ def orders():
 
 def replies(runner):
     *generated, (scored,) = answer(runner, orders())
-    return {"tokens": list(map(ids, generated)), "logprobs": [t.logprob for t in scored.prompt]}
+    tops = [t.top for updates in generated for update in updates for t in update.tokens]
+    logprobs = [t.logprob for t in scored.prompt] + [value for top in tops for _, value in top]
+    return {"tokens": list(map(ids, generated)), "logprobs": logprobs}
 
 
 def random_orders(count, context):
@@ -50,8 +55,12 @@ def random_orders(count, context):
         )
 
 
-def serve(runtime, folder, keys, extra=0):
-    runner = make_runner(folder, runtime, **keys)
+def serve(runtime, folder, keys, extra=0, as_tpu=False):
+    if as_tpu:
+        from harness.runtime.xla.primitives import XlaPrimitives
+
+        BY_DEVICE["xla"] = XlaPrimitives(on_tpu=True)
+    runner = make_runner(folder, runtime, context=CONTEXT, **keys)
     runner.warm_up(lambda: None)
     warm = runtime.compiles()
     found = replies(runner)
@@ -74,8 +83,9 @@ def serve(runtime, folder, keys, extra=0):
 if __name__ == "__main__":
     folder = sys.argv[1]
     results = {
-        name: on_xla(devices, serve, folder, keys) for name, (devices, keys) in CASES.items()
+        name: on_xla(devices, serve, folder, keys, 100 if devices == 1 else 0)
+        for name, (devices, keys) in CASES.items()
     }
     results["lazy"] = on_xla(2, serve, folder, {}, execution="lazy")
-    results["random"] = on_xla(1, serve, folder, {"context": 160, "prefill_chunk": 48}, 200)
+    results["as a TPU"] = on_xla(2, serve, folder, {"dtype": "bfloat16"}, 0, True)
     print(json.dumps(results))

@@ -8,16 +8,18 @@ from typing import Any
 
 from harness.models.architecture import Architecture, Shape, without_heads
 from harness.models.families import FAMILIES
-from harness.models.shapes import PAGE, Shapes, pages_for
+from harness.models.shapes import LONGEST_STRIDE, Shapes
 from harness.models.weights.stored import FLOAT_BYTES
 from harness.preflight.checks.resources import PROCESS_BYTES
 
 _FLOAT = FLOAT_BYTES["float32"]
 # With offload, one layer runs while the next arrives.
 _VISITING_LAYERS = 2
+# As large as the logits, while tokens are drawn.
+_SAMPLER_ARRAYS = 6
 # Host memory of the compiler, and of the programs for one batch shape.
 _COMPILER_BYTES = 150_000_000
-_BUCKET_BYTES = 10_000_000
+_BUCKET_BYTES = 50_000_000
 
 _SHORTEST_CONTEXT = 256
 
@@ -81,7 +83,7 @@ def plan_memory(model: Architecture, settings: Settings) -> Plan:
     outer = sum(map(prod, _blocks(model, model.outer_shapes(), shards).values())) * element
     resident = min(_VISITING_LAYERS, model.layers) if settings.offload else model.layers
     all_layers = model.layers * _layer_bytes(model, settings, shards=1)
-    positions = (shapes.spare_page + 1) * PAGE
+    positions = shapes.slots * shapes.positions
     largest = max(map(prod, (model.outer_shapes() | model.layer_shapes()).values()))
     return Plan(
         devices=settings.devices,
@@ -117,17 +119,26 @@ def _layer_bytes(model: Architecture, settings: Settings, shards: int) -> int:
 
 
 def _step_bytes(model: Architecture, settings: Settings) -> int:
-    """A block and the head are separate programs. Each widens its narrow weights to fp32."""
+    """A layer and the head are separate programs. A CPU widens what is narrow in each."""
     shards, rows = settings.tensor_parallel, settings.shapes.slots
-    tokens, positions = max(rows, settings.prefill_chunk), pages_for(settings.context) * PAGE
-    narrow = settings.dtype != "float32"
-    history = 2 * rows * positions * model.heads * model.head_size
-    scores = 2 * tokens * positions * model.heads
+    tokens = max(rows, settings.prefill_chunk)
+    stride, narrow = min(LONGEST_STRIDE, settings.shapes.positions), settings.dtype != "float32"
+    history = (
+        2
+        * rows
+        * (settings.shapes.positions if narrow else stride)
+        * model.kv_heads
+        * model.head_size
+    )
+    scores = 2 * tokens * stride * model.heads
     block = history + scores + tokens * (4 * model.width + 2 * model.mlp_width)
     if narrow or settings.quantize:
         block += sum(map(prod, model.layer_shapes().values()))
-    head = (2 * tokens + (model.width if narrow else 0)) * model.vocabulary
-    return max(block, head) // shards * _FLOAT
+    # Every shard has whole rows of logits, and the sampler's and the rotation's tables.
+    logits = max(2 * tokens, _SAMPLER_ARRAYS * rows)
+    head = (logits + (model.width // shards if narrow else 0)) * model.vocabulary
+    tables = 2 * rows * model.vocabulary + 2 * settings.context * model.head_size
+    return (max(block // shards, head) + tables) * _FLOAT
 
 
 def smallest_change(
@@ -144,10 +155,10 @@ def smallest_change(
             split for split in model.splits(settings.devices) if split > settings.tensor_parallel
         ],
         "dtype": ["bfloat16"] if settings.dtype == "float32" else [],
-        "slots": list(_halves(settings.slots, 1)),
+        "slots": list(halves(settings.slots, 1)),
         "quantize": [] if settings.quantize else ["int8"],
         "offload": {None: ["cpu", "disk"], "cpu": ["disk"]}.get(settings.offload, []),
-        "context": list(_halves(settings.context, _SHORTEST_CONTEXT)),
+        "context": list(halves(settings.context, _SHORTEST_CONTEXT)),
     }
     keys = list(reversed(options))
     for values in product(*([None, *options[key]] for key in keys)):
@@ -157,6 +168,6 @@ def smallest_change(
     return None
 
 
-def _halves(size: int, least: int) -> Iterator[int]:
+def halves(size: int, least: int) -> Iterator[int]:
     while (size := size // 2) >= least:
         yield size

@@ -14,9 +14,11 @@ from torch import Tensor
 
 from harness.errors import ConfigError, WorkerError
 from harness.runtime.grid import Grid, OneDevice
+from harness.runtime.primitives import BY_DEVICE
 from harness.runtime.protocol import Blocks, Costs, LoopBody, Step, Tensors
 from harness.runtime.xla import counters, private, while_loop
 from harness.runtime.xla.lockstep import Lockstep
+from harness.runtime.xla.primitives import XlaPrimitives
 from harness.runtime.xla.replay import CannotReplay, Replay, Trace, fingerprint
 
 
@@ -32,6 +34,7 @@ class XlaRuntime:
         self._collectives_traced = 0
         self._seed: int | None = None
         self._locate()
+        BY_DEVICE[self.device.type] = XlaPrimitives(on_tpu=self.describe_device() == "TPU")
         which = self.rank if self.parts > 1 else 0
         self.part = self.put({"": torch.tensor([which], dtype=torch.int32)}, split=False)[""]
 

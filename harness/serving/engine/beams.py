@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.models.shapes import PAGE
 from harness.serving.engine.runner import BatchRow, Logits
 from harness.serving.engine.sampling import largest, log_softmax
 from harness.serving.engine.sequence import Generation
+from harness.serving.engine.slots import Slot
 from harness.serving.wire import Beam, Submit, Token, Update
 
 
@@ -15,9 +15,7 @@ from harness.serving.wire import Beam, Submit, Token, Update
 class _Hypothesis:
     tokens: list[Token]
     total: float
-    # It writes to its own slot only, and reads its ancestors' full pages where they lie.
-    slot: int
-    pages: list[int]
+    slot: Slot
 
 
 class BeamSearch(Generation):
@@ -26,12 +24,14 @@ class BeamSearch(Generation):
         self._running: list[_Hypothesis] = []
         self._finished: list[Beam] = []
 
-    def place(self, replica: int, slots: list[list[int]]) -> None:
-        super().place(replica, slots)
-        self._running = [_Hypothesis([], 0.0, 0, slots[0])]
+    def place(self, slots: list[Slot]) -> None:
+        super().place(slots)
+        self._running = [_Hypothesis([], 0.0, slots[0])]
 
     def _decoding_rows(self) -> list[BatchRow]:
-        return [self._row(beam.pages, [beam.tokens[-1].id]) for beam in self._running]
+        for beam in self._running:
+            beam.slot.tokens = self.order.prompt + [token.id for token in beam.tokens]
+        return [self._row(beam.slot, beam.slot.tokens[-1:]) for beam in self._running]
 
     def _extend(self, logits: list[Logits]) -> Update | None:
         order, length = self.order, len(self._running[0].tokens) + 1
@@ -69,7 +69,7 @@ class BeamSearch(Generation):
             if total > -np.inf:
                 token = self._sampler.describe(chosen, logprobs[which], self.order.logprobs or 0)
                 tokens = [*parent.tokens, token]
-                candidates.append(_Hypothesis(tokens, total, parent.slot, parent.pages))
+                candidates.append(_Hypothesis(tokens, total, parent.slot))
         return candidates
 
     def _score(self, beam: _Hypothesis) -> float:
@@ -85,13 +85,9 @@ class BeamSearch(Generation):
 
     def _share_out_slots(self) -> None:
         """A parent's best child keeps its slot. The others take those of childless beams."""
-        page, filled = divmod(self._cached, PAGE)
         heirs = {beam.slot: beam for beam in reversed(self._running)}
-        free = [slot for slot in range(len(self._slots)) if slot not in heirs]
+        free = [slot for slot in self.slots if slot not in heirs]
         for beam in self._running:
             if heirs[beam.slot] is not beam:
+                self.forks.append((beam.slot, free[-1]))
                 beam.slot = free.pop()
-                own = self._slots[beam.slot]
-                if filled:
-                    self.forks.append((beam.pages[page], own[page]))
-                beam.pages = beam.pages[:page] + own[page:]

@@ -1,67 +1,94 @@
 """Continuous batching: sequences join and leave between runs of the model."""
 
+from collections.abc import Callable
 from itertools import chain, islice
+from typing import NamedTuple
 
-from harness.models.shapes import Shapes
 from harness.serving.engine.beams import BeamSearch
-from harness.serving.engine.runner import Runner
+from harness.serving.engine.runner import BatchRow, RowResult, Runner
 from harness.serving.engine.sequence import Generation
+from harness.serving.engine.slots import Slot, SlotPool
 from harness.serving.wire import Submit, Update
 
 
 class Scheduler:
-    def __init__(self, shapes: Shapes) -> None:
-        self._shapes = shapes
-        self._free = [list(range(shapes.slots)) for _ in range(shapes.replicas)]
+    def __init__(self, runner: Runner, share_prefixes: bool) -> None:
+        self._runner, self._shapes = runner, runner.shapes
+        self._pools = [SlotPool(runner, n, share_prefixes) for n in range(self._shapes.replicas)]
         # By id, in order of arrival.
         self._waiting: dict[int, Generation] = {}
-        self._running: dict[int, Generation] = {}
-        self._held: dict[int, list[int]] = {}
+        self.running: dict[int, Generation] = {}
 
     @property
     def idle(self) -> bool:
-        return not (self._waiting or self._running)
+        return not (self._waiting or self.running)
 
     def add(self, sequence: Generation) -> None:
         self._waiting[sequence.order.id] = sequence
 
     def remove(self, sequence_id: int) -> None:
         self._waiting.pop(sequence_id, None)
-        if sequence := self._running.pop(sequence_id, None):
-            self._free[sequence.replica] += self._held.pop(sequence_id)
+        if sequence := self.running.pop(sequence_id, None):
+            self._pools[sequence.replica].give_back(sequence.slots)
 
     def to_prefill(self) -> list[Generation]:
-        """Return each replica's oldest sequence that has not yet read its prompt."""
-        self._admit()
-        prefilling = [sequence for sequence in self._running.values() if sequence.prefilling]
-        return list({sequence.replica: sequence for sequence in reversed(prefilling)}.values())
+        """A replica reads one prompt at a time, so the next can share all of that one's tokens."""
+        prefilling = [sequence for sequence in self.running.values() if sequence.prefilling]
+        while self._waiting and (admitted := self._admit({one.replica for one in prefilling})):
+            prefilling.append(admitted)
+        return prefilling
 
     def to_decode(self) -> list[Generation]:
-        return [sequence for sequence in self._running.values() if not sequence.prefilling]
+        return [sequence for sequence in self.running.values() if sequence.can_decode]
 
-    def _admit(self) -> None:
+    def arrange(self) -> None:
+        """Before a decoding step: make the beams' copies, and let the smallest bucket do."""
+        held: list[list[Slot]] = [[] for _ in self._pools]
+        for sequence in self.running.values():
+            while sequence.forks:
+                source, target = sequence.forks.pop()
+                self._pools[sequence.replica].fork(source, target, source.length)
+            if not sequence.prefilling:
+                held[sequence.replica] += sequence.slots
+        rows = self._shapes.fitting(max(map(len, held)), tokens=1).rows
+        for pool, slots in zip(self._pools, held, strict=True):
+            pool.bring_together(slots, rows)
+
+    def _admit(self, busy: set[int]) -> Generation | None:
         """Admit strictly in order, or a search that needs several slots might starve."""
-        while self._waiting:
-            sequence = next(iter(self._waiting.values()))
-            order, free = sequence.order, max(self._free, key=len)
-            if len(free) < order.beams:
-                return
-            replica = self._free.index(free)
-            self._held[order.id] = [free.pop() for _ in range(order.beams)]
-            sequence.place(replica, [self._shapes.pages_of(slot) for slot in self._held[order.id]])
-            self._running[order.id] = self._waiting.pop(order.id)
+        sequence = next(iter(self._waiting.values()))
+        order = sequence.order
+        pools = [
+            pool
+            for replica, pool in enumerate(self._pools)
+            if replica not in busy and len(pool.free) >= order.beams
+        ]
+        if not pools:
+            return None
+        prefix, chunk = sequence.reusable, self._shapes.chunk
+        pool = max(pools, key=lambda one: (one.longest_match(prefix)[0] // chunk, len(one.free)))
+        sequence.place(slots := pool.take(prefix, order.beams))
+        self._runner.seat(sequence.replica, slots[0].seat, order)
+        self.running[order.id] = self._waiting.pop(order.id)
+        return sequence
+
+
+class _Launch(NamedTuple):
+    batches: list[tuple[Generation, list[BatchRow]]]
+    results: Callable[[], list[RowResult]]
 
 
 class Engine:
-    def __init__(self, runner: Runner, vocabulary: int) -> None:
+    def __init__(self, runner: Runner, vocabulary: int, share_prefixes: bool = True) -> None:
         self._runner = runner
         self._vocabulary = vocabulary
-        self._scheduler = Scheduler(runner.shapes)
+        self._scheduler = Scheduler(runner, share_prefixes)
         self._just_prefilled = False
+        self._unread: _Launch | None = None
 
     @property
     def idle(self) -> bool:
-        return self._scheduler.idle
+        return self._scheduler.idle and not self._unread
 
     def submit(self, order: Submit) -> None:
         kind = BeamSearch if order.beams > 1 else Generation
@@ -71,22 +98,33 @@ class Engine:
         self._scheduler.remove(sequence_id)
 
     def step(self) -> list[Update]:
+        """Launch a step, and then read the one before, so that the device always has work.
+
+        A sequence that a stop id ends has thus run one step too many, whose result is dropped.
+        """
+        due = self._launch()
+        if self._runner.runs_ahead:
+            due, self._unread = self._unread, due
+        return self._read(due) if due else []
+
+    def _launch(self) -> _Launch | None:
         """Alternate prefill chunks and decode steps, so that neither stalls the other."""
         prefilling, decoding = self._scheduler.to_prefill(), self._scheduler.to_decode()
         self._just_prefilled = bool(prefilling) and not (self._just_prefilled and decoding)
-        return self._run(prefilling if self._just_prefilled else decoding)
-
-    def _run(self, sequences: list[Generation]) -> list[Update]:
-        if not sequences:
-            return []
+        if not (sequences := prefilling if self._just_prefilled else decoding):
+            return None
+        if not self._just_prefilled:
+            self._scheduler.arrange()
         batches = [sequence.rows(self._runner.shapes.chunk) for sequence in sequences]
-        logits = iter(self._runner.run(list(chain(*batches))))
-        updates = []
-        for sequence, rows in zip(sequences, batches, strict=True):
-            update = sequence.advance(rows, list(islice(logits, len(rows))))
-            while sequence.forks:
-                self._runner.copy_page(sequence.replica, *sequence.forks.pop())
-            if update:
+        results = self._runner.launch(list(chain(*batches)))
+        return _Launch(list(zip(sequences, batches, strict=True)), results)
+
+    def _read(self, launch: _Launch) -> list[Update]:
+        results, updates = iter(launch.results()), []
+        for sequence, rows in launch.batches:
+            own = list(islice(results, len(rows)))
+            is_running = sequence.order.id in self._scheduler.running
+            if is_running and (update := sequence.advance(rows, own)):
                 updates.append(update)
                 if update.finish:
                     self._scheduler.remove(update.id)

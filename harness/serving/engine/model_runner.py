@@ -1,10 +1,7 @@
-"""Runs the model on the grid: the embedding, one compiled block for each layer, and the head.
-
-Every layer goes through the same program, so warm-up does not grow with depth, and it makes no
-difference to the program whether a layer's weights are resident or have just arrived.
-"""
+"""Holds the model's tensors on the grid, and launches its programs without waiting for them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from math import gcd, isfinite
 
 import numpy as np
 import torch
@@ -12,23 +9,22 @@ from torch import Tensor
 
 from harness.models import model
 from harness.models.architecture import Architecture
-from harness.models.attention import attend_with_cache
-from harness.models.shapes import PAGE, Bucket, Shapes
-from harness.runtime.grid import REPLICAS, SHARDS, Grid, Layout
-from harness.runtime.protocol import Tensors
-from harness.serving.engine.runner import BatchRow, Logits
+from harness.models.attention import cache_shape
+from harness.models.shapes import LONGEST_STRIDE, PAGE, Bucket, Shapes
+from harness.runtime.grid import REPLICAS, Grid
+from harness.runtime.primitives import primitives_for
+from harness.runtime.protocol import Step, Tensors
+from harness.serving.engine import device_sampling, sampling
+from harness.serving.engine.programs import CACHE, COLUMNS, TABLES, Programs, numbered
+from harness.serving.engine.runner import BatchRow, RowResult
+from harness.serving.wire import Sampling, Submit, Token
 
-# Activations inside attention, and the cache: rows by replica and heads by shard.
-_BY_HEAD: Layout = (REPLICAS, SHARDS)
-_CACHE = {"keys": _BY_HEAD, "values": _BY_HEAD}
-# What the embedding's program works out once for all layers.
-_CONTEXT: dict[str, Layout] = {
-    "cos_sin": (REPLICAS, None, None),
-    "kv_slots": (REPLICAS,),
-    "pages": (REPLICAS, None),
-    "visible": (REPLICAS, None, None),
+# The width of a TPU's tile. A CPU has none, but pays for a call of its matmul for each group.
+_TPU_LANES, _CPU_LANES = 128, 64
+_ERRORS = {
+    device_sampling.NOT_FINITE: sampling.NOT_FINITE,
+    device_sampling.NO_TOKEN: sampling.NO_TOKEN,
 }
-_HIDDEN: dict[str, Layout] = {"hidden": (REPLICAS, None)}
 
 
 class ModelRunner:
@@ -40,148 +36,238 @@ class ModelRunner:
         outer: Tensors,
         layers: Iterable[Tensors],
     ) -> None:
+        """`layers` is a sequence if they are resident."""
         self.shapes = shapes
         self.layers = layers
         self.outer = outer
         self.grid = grid
         self.architecture = architecture
-        kv_width = architecture.kv_heads * architecture.head_size
-        size = (shapes.spare_page + 1) * PAGE, kv_width // grid.shards
+        self.runs_ahead = isinstance(layers, Sequence)
+        on_tpu, count = primitives_for(outer["embedding"]).on_tpu, architecture.layers
+        heads = architecture.kv_heads // grid.shards, architecture.head_size
+        size = cache_shape(
+            shapes.slots, shapes.positions, *heads, _TPU_LANES if on_tpu else _CPU_LANES
+        )
         empty = torch.zeros(size, dtype=outer["embedding"].dtype)
-        self.caches = [
-            {name: grid.put([empty], layout) for name, layout in _CACHE.items()}
-            for _ in range(self.architecture.layers)
+        self.caches = [{"cache": grid.put([empty], CACHE)} for _ in range(count)]
+        # A TPU pays for each turn of a loop, and a CPU for each byte.
+        self._stride = gcd(shapes.positions, LONGEST_STRIDE if on_tpu else PAGE)
+        together = count if count % 2 else count // 2
+        self._chunk = max(shape.tokens for shape in shapes.buckets)
+        self._programs = Programs(grid, architecture, together, self._stride, self._chunk)
+        self._halves = [range(start, start + together) for start in range(0, count, together)]
+
+        angles = model.rotary_angles(architecture, torch.arange(shapes.context))
+        self._rotary = {"cos_sin": self._put_whole(torch.cat([angles.cos(), angles.sin()], 1))}
+        tables = np.zeros((shapes.replicas * shapes.slots, architecture.vocabulary), np.float32)
+        self._head = outer | {name: self._put(tables) for name in TABLES}
+        resident = list(layers) if self.runs_ahead else []
+        # A CPU widens narrow weights, and XLA would do so for all of a program's layers at once.
+        is_wide = all(t.dtype == torch.float32 for layer in resident for t in layer.values())
+        self._in_halves = self.runs_ahead and (on_tpu or is_wide)
+        self._weights = [outer | numbered(resident[h.start : h.stop]) for h in self._halves]
+        self._is_first = [
+            self._put_whole(torch.tensor([flag], dtype=torch.int32)) for flag in (1, 0)
         ]
-        angles = model.rotary_angles(self.architecture, torch.arange(shapes.context))
-        cos_sin = torch.stack([angles.cos(), angles.sin()], dim=1)
-        self._start = self.outer | {"cos_sin": grid.put([cos_sin], (None,) * 3)}
-        self._embed = grid.compile(self._embed_step, _HIDDEN | _CONTEXT)
-        self._block = grid.compile(self._block_step, _HIDDEN | _CACHE)
-        self._head = grid.compile(self._head_step, {})
-        self._fork = grid.compile(self._fork_step, _CACHE)
+        # The ids that the last `sample` chose, and the row there of each replica's seat.
+        self._chosen = self._put_whole(torch.zeros(len(tables), dtype=torch.int32))
+        self._row_of_seat: dict[tuple[int, int], int] = {}
+        # Inputs that seldom change between steps, each with the array that it holds.
+        self._kept: dict[str, tuple[np.ndarray, Tensor]] = {}
 
     def warm_up(self, beat: Callable[[], None]) -> None:
         """Compile every program, on rows of padding. One layer stands for all."""
         # Twice, because lazy tracing tells a block's result from the embedding's.
         first = [next(iter(self.layers))] * 2
         for shape in self.shapes.buckets:
-            hidden = self._forward(shape, {}, first)
-            self._logits(hidden, None)
-            if shape.tokens > 1:
-                self._logits(hidden, [0] * self.shapes.replicas)
+            batch = self._put(self._batch(shape, {}))
+            hidden = self._forward(shape, batch, first)
+            if shape.rows == 1:
+                picked = self._programs.pick({}, {"hidden": hidden, "batch": batch})
+                self._score(shape, picked["padded"], {})
+                hidden = hidden if shape.tokens == 1 else picked["last"]
+            self._sample(shape, hidden, {})
             beat()
-        self.copy_page(0, self.shapes.spare_page, self.shapes.spare_page)
-
-    def run(self, rows: Sequence[BatchRow]) -> list[Logits]:
-        replicas = [row.replica for row in rows]
-        shape = self.shapes.fitting(
-            max(map(replicas.count, set(replicas))),
-            max(len(row.tokens) for row in rows),
-            max(row.start + len(row.tokens) for row in rows),
+        self.seat(
+            0, 0, Submit(id=0, prompt=[], max_new_tokens=0, sampling=Sampling(presence_penalty=1))
         )
-        placed = {(row.replica, replicas[:i].count(row.replica)): row for i, row in enumerate(rows)}
-        hidden = self._forward(shape, placed, self.layers)
-        wanted = max(row.wanted for row in rows)
-        if not wanted:
-            self.grid.wait()
-            return [np.empty((0, self.architecture.vocabulary), np.float32) for _ in rows]
-        if wanted == 1 and shape.tokens > 1:
-            lasts = {row.replica: len(row.tokens) - 1 for row in rows}
-            logits = self._logits(hidden, [lasts.get(c, 0) for c in range(self.shapes.replicas)])
-            return [logits[row.replica, : row.wanted] for row in rows]
-        logits = self._logits(hidden, None)
-        ends = [number * shape.tokens + len(row.tokens) for (_, number), row in placed.items()]
-        return [logits[r.replica, end - r.wanted : end] for r, end in zip(rows, ends, strict=True)]
+        self.copy(0, 0, 0, range(1))
+        self.grid.wait()
 
-    def copy_page(self, replica: int, source: int, target: int) -> None:
-        pages = np.full((self.shapes.replicas, 2, 1), self.shapes.spare_page)
-        pages[replica, :, 0] = source, target
-        inputs = {"kv_slots": self._put(pages * PAGE + np.arange(PAGE))}
-        for cache in self.caches:
-            self._fork(cache, inputs)
+    def launch(self, rows: Sequence[BatchRow]) -> Callable[[], list[RowResult]]:
+        lowest = {row.replica: row.slot for row in sorted(rows, key=lambda row: -row.slot)}
+        shape = self.shapes.fitting(
+            max(row.slot - lowest[row.replica] for row in rows) + 1,
+            max(row.end - row.start for row in rows),
+        )
+        first = {r: min(slot, self.shapes.slots - shape.rows) for r, slot in lowest.items()}
+        placed = {row.replica * shape.rows + row.slot - first[row.replica]: row for row in rows}
+        batch = self._put(self._batch(shape, placed))
+        hidden = self._forward(shape, batch, self.layers)
+        scores, draws = any(row.scoring for row in rows), any(row.draw for row in rows)
+        scored = None
+        if shape.tokens > 1 or scores or not draws:
+            picked = self._programs.pick({}, {"hidden": hidden, "batch": batch})
+            if not (scores or draws):
+                # Without anything to read, the host would queue a whole prompt and seem to hang.
+                return lambda: self._await(picked["mark"], len(rows))
+            scored = self._score(shape, picked["padded"], placed) if scores else None
+            hidden = hidden if shape.tokens == 1 else picked["last"]
+        drawn = self._sample(shape, hidden, placed) if draws else {}
+        return lambda: self._read(shape, placed, scored, drawn)
 
-    def _forward(
-        self, shape: Bucket, rows: dict[tuple[int, int], BatchRow], layers: Iterable[Tensors]
-    ) -> Tensor:
-        """`rows` is by replica and by number within it. The rest of the batch is padding."""
-        batch, spare = (self.shapes.replicas, shape.rows), self.shapes.spare_page
-        # For each token: its id, its position, and its KV slot in the cache.
-        tokens = np.tile([0, 0, spare * PAGE], (*batch, shape.tokens, 1))
-        pages = np.full((*batch, shape.pages), spare)
-        for at, row in rows.items():
-            pages[at] = row.pages[: shape.pages]
-            positions = row.start + np.arange(len(row.tokens))
-            kv_slots = pages[at][positions // PAGE] * PAGE + positions % PAGE
-            tokens[at][: len(kv_slots)] = np.stack([row.tokens, positions, kv_slots], axis=1)
-            tokens[at][len(kv_slots) :, 1] = positions[-1]
-        inputs = {"pages": self._put(pages)}
-        inputs |= self._embed(self._start, {"tokens": self._put(tokens), **inputs})
-        for weights, cache in zip(layers, self.caches, strict=False):
-            state = weights | cache
-            inputs |= self._block(state, inputs)
-            cache.update({name: state[name] for name in _CACHE})
+    def seat(self, replica: int, seat: int, order: Submit) -> None:
+        if device_sampling.is_adjusted(order.sampling):
+            seats = np.zeros((self.shapes.replicas * self.shapes.slots, 1), np.int32)
+            seats[replica * self.shapes.slots + seat] = 1
+            rows = torch.from_numpy(device_sampling.table_rows(order, self.architecture.vocabulary))
+            inputs = {name: self._put_whole(row) for name, row in zip(TABLES, rows, strict=True)}
+            self._programs.seat(self._head, inputs | {"seats": self._put(seats)})
+
+    def copy(
+        self, replica: int, source: int, target: int, positions: range, swap: bool = False
+    ) -> None:
+        def corner(slot: int, start: int) -> Tensors:
+            # The other replicas write back what they have read.
+            corners = np.zeros((self.shapes.replicas, 2), np.int32)
+            corners[replica] = slot, start
+            return {"corner": self._put(corners)}
+
+        read, write = self._programs.read_page, self._programs.write_page
+        for start in range(
+            positions.start // self._stride * self._stride, positions.stop, self._stride
+        ):
+            here, there = corner(source, start), corner(target, start)
+            moves = [(here, there), (there, here)] if swap else [(here, there)]
+            for half in self._halves:
+                for page in [self._call(read, half, {}, a) | b for a, b in moves]:
+                    self._call(write, half, {}, page)
+
+    def _batch(self, shape: Bucket, placed: dict[int, BatchRow]) -> np.ndarray:
+        """`placed` is by row of the batch, and the rest is padding."""
+        size = len(COLUMNS), self.shapes.replicas * shape.rows, shape.tokens
+        token, source, position, slot, place, real, last = batch = np.zeros(size, np.int32)
+        source[:], place[:] = -1, self.shapes.positions - shape.tokens
+        windows = slot.reshape(self.shapes.replicas, shape.rows, -1)
+        windows[:] = np.arange(shape.rows)[:, None]
+        for at, row in placed.items():
+            windows[row.replica] += row.slot - slot[at, 0]
+            # Near the end of the slot the padding comes first, or it would not fit.
+            place[at] = min(row.start, place[at, 0])
+            own = slice(row.start - place[at, 0], row.end - place[at, 0])
+            position[at, own], real[at, own], last[at] = range(row.start, row.end), 1, own.stop - 1
+            if row.tokens:
+                token[at, own] = row.tokens
+            elif row.draw:
+                source[at] = self._row_of_seat[row.replica, row.draw.seat]
+        return batch.transpose(1, 2, 0)
+
+    def _forward(self, shape: Bucket, batch: Tensor, layers: Iterable[Tensors]) -> Tensor:
+        inputs = {"batch": batch, "chosen": self._chosen}
+        if self._in_halves and shape.tokens == 1:
+            size = self.shapes.replicas * shape.rows, self.architecture.width
+            inputs["hidden"] = self._put_if_new("hidden", np.zeros(size, np.float32))
+            for half, weights, flag in zip(
+                self._halves, self._weights, self._is_first, strict=False
+            ):
+                inputs |= self._call(
+                    self._programs.decode, half, weights, inputs | {"is_first": flag}
+                )
+            return inputs["hidden"]
+        inputs = {"batch": batch} | self._programs.embed(self.outer, inputs)
+        for number, weights in zip(range(len(self.caches)), layers, strict=False):
+            inputs |= self._call(self._programs.layer, [number], numbered([weights]), inputs)
         return inputs["hidden"]
 
-    def _logits(self, hidden: Tensor, picks: list[int] | None) -> Logits:
-        """Return [replicas, tokens, vocabulary], for all tokens or for each replica's pick."""
-        inputs = {"hidden": hidden}
-        if picks:
-            inputs["picks"] = self._put(np.array(picks)[:, None])
-        logits = self.grid.fetch(self._head(self.outer, inputs)["logits"]).numpy()
-        return logits.reshape(self.shapes.replicas, -1, logits.shape[-1])[
-            ..., : self.architecture.vocabulary
-        ]
+    def _call(
+        self, program: Step, layers: Sequence[int], weights: Tensors, inputs: Tensors
+    ) -> Tensors:
+        state = weights | self._rotary | numbered([self.caches[number] for number in layers])
+        outputs = program(state, inputs)
+        for at, number in enumerate(layers):
+            self.caches[number] = {"cache": state[f"{at}/cache"]}
+        return outputs
 
-    def _put(self, by_replica: np.ndarray) -> Tensor:
-        layout = (REPLICAS,) + (None,) * (by_replica.ndim - 2)
-        return self.grid.put(list(torch.from_numpy(by_replica)), layout)
-
-    def _embed_step(self, state: Tensors, inputs: Tensors) -> Tensors:
-        tokens, positions, kv_slots = inputs["tokens"].unbind(-1)
-        everywhere = torch.arange(inputs["pages"].shape[1] * PAGE, device=tokens.device)
-        return {
-            "hidden": model.embed(self.architecture, state, tokens.flatten(), positions.flatten()),
-            "cos_sin": state["cos_sin"].index_select(0, positions.flatten()),
-            "kv_slots": kv_slots.flatten(),
-            "visible": everywhere <= positions[..., None],
+    def _sample(self, shape: Bucket, hidden: Tensor, placed: dict[int, BatchRow]) -> Tensors:
+        count = self.shapes.replicas * shape.rows
+        draws = [placed[at].draw if at in placed else None for at in range(count)]
+        integers, floats = device_sampling.pack_draws(draws)
+        inputs = {
+            "hidden": hidden,
+            "integers": self._put_if_new("integers", integers),
+            "floats": self._put_if_new("floats", floats),
         }
+        drawn = self._programs.sample(self._head, inputs)
+        self._chosen = drawn["chosen"]
+        self._row_of_seat = {(r.replica, r.draw.seat): at for at, r in placed.items() if r.draw}
+        return drawn
 
-    def _block_step(self, state: Tensors, inputs: Tensors) -> Tensors:
-        def attend(*projections: Tensor) -> Tensor:
-            by_head = [(t, _BY_HEAD) for t in (*projections, state["keys"], state["values"])]
-            context = [(inputs[name], layout) for name, layout in _CONTEXT.items()]
-            mixed, *caches = self.grid.on_each_device(
-                attend_with_cache, by_head + context, [_BY_HEAD] * 3
-            )
-            _update_cache(state, caches)
-            return mixed
+    def _score(self, shape: Bucket, hidden: Tensor, placed: dict[int, BatchRow]) -> Tensor:
+        wanted = np.zeros((self.shapes.replicas, self._chunk, 3), np.int32)
+        for at, row in placed.items():
+            if scoring := row.scoring:
+                wanted[at, :, 1:] = scoring.vocabulary, scoring.alternatives
+                wanted[at, self._scored_part(shape, row), 0] = scoring.tokens
+        inputs = {"hidden": hidden, "wanted": self._put(wanted.reshape(-1, 3))}
+        return self._programs.score(self.outer, inputs)["described"]
 
-        return {"hidden": model.block(self.architecture, state, inputs["hidden"], attend)}
+    def _scored_part(self, shape: Bucket, row: BatchRow) -> slice:
+        padding = max(0, row.start + shape.tokens - self.shapes.positions)
+        return slice(padding, padding + len(row.scoring.tokens if row.scoring else ()))
 
-    def _head_step(self, state: Tensors, inputs: Tensors) -> Tensors:
-        hidden = inputs["hidden"]
-        if "picks" in inputs:
-            (hidden,) = self.grid.on_each_device(
-                lambda own, pick: [own.index_select(0, pick)],
-                [(hidden, _HIDDEN["hidden"]), (inputs["picks"], (REPLICAS,))],
-                [_HIDDEN["hidden"]],
-            )
-        return {"logits": model.head(self.architecture, state, hidden)}
+    def _await(self, mark: Tensor, rows: int) -> list[RowResult]:
+        self.grid.fetch(mark)
+        return [RowResult() for _ in range(rows)]
 
-    def _fork_step(self, state: Tensors, inputs: Tensors) -> Tensors:
-        def fork(kv_slots: Tensor, *caches: Tensor) -> list[Tensor]:
-            return [c.index_copy_(0, kv_slots[1], c.index_select(0, kv_slots[0])) for c in caches]
+    def _read(
+        self,
+        shape: Bucket,
+        placed: dict[int, BatchRow],
+        scored: Tensor | None,
+        drawn: Tensors,
+    ) -> list[RowResult]:
+        fetched: dict[str, np.ndarray] = {}
 
-        arguments = [
-            (inputs["kv_slots"], (REPLICAS, None)),
-            *((state[n], _BY_HEAD) for n in _CACHE),
-        ]
-        _update_cache(state, self.grid.on_each_device(fork, arguments, [_BY_HEAD] * 2))
-        return {}
+        def fetch(name: str, tensor: Tensor) -> np.ndarray:
+            if name not in fetched:
+                fetched[name] = self.grid.fetch(tensor).numpy()
+            return fetched[name]
+
+        results = []
+        for at, row in placed.items():
+            results.append(result := RowResult())
+            if row.scoring and scored is not None:
+                pairs = fetch("scored", scored).reshape(self.shapes.replicas, self._chunk, -1)
+                own = pairs[at, self._scored_part(shape, row)]
+                result.scored = [_token(one, row.scoring.alternatives) for one in own]
+                if not np.isfinite(own[:, 1]).all():
+                    result.error = sampling.NOT_FINITE
+            if not row.draw:
+                continue
+            if row.draw.on_host:
+                result.logits = fetch("logits", drawn["logits"])[at]
+            elif (chosen := int(fetch("chosen", drawn["chosen"])[at])) < 0:
+                result.error = _ERRORS[chosen]
+            elif row.draw.logprobs is None:
+                result.token = Token(id=chosen)
+            else:
+                result.token = _token(fetch("described", drawn["described"])[at], row.draw.logprobs)
+        return results
+
+    def _put(self, by_row: np.ndarray) -> Tensor:
+        blocks = torch.from_numpy(by_row).chunk(self.shapes.replicas)
+        return self.grid.put(blocks, (REPLICAS,) + (None,) * (by_row.ndim - 1))
+
+    def _put_whole(self, tensor: Tensor) -> Tensor:
+        return self.grid.put([tensor], (None,) * tensor.dim())
+
+    def _put_if_new(self, name: str, by_row: np.ndarray) -> Tensor:
+        if name not in self._kept or not np.array_equal(self._kept[name][0], by_row):
+            self._kept[name] = by_row, self._put(by_row)
+        return self._kept[name][1]
 
 
-def _update_cache(state: Tensors, caches: Sequence[Tensor]) -> None:
-    """A sharded grid has changed each device's block, and not yet the whole."""
-    for name, cache in zip(_CACHE, caches, strict=True):
-        if cache is not state[name]:
-            state[name].copy_(cache)
+def _token(described: np.ndarray, alternatives: int) -> Token:
+    (token, logprob), *likeliest = described.reshape(-1, 2)[: 1 + alternatives].tolist()
+    top = [(int(other), value) for other, value in likeliest if isfinite(value)]
+    return Token(id=int(token), logprob=logprob, top=top)

@@ -1,4 +1,4 @@
-"""From one row of logits to a token. It runs on the host, so no setting can cause a compile."""
+"""From one row of logits to a token on the host, for bad words and beams."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,15 @@ from harness.serving.engine.runner import Logits
 from harness.serving.wire import Sampling, Token
 
 Scores = NDArray[np.float64]
+
+NO_TOKEN = (
+    "No token can be chosen: the bad words ban them all, or a penalty or a bias is so large that "
+    "it overflows."
+)
+NOT_FINITE = (
+    "The model's logits are not finite. Its weights are damaged, or a value overflowed: try "
+    "recipe.dtype=fp32."
+)
 
 
 class NoToken(Exception):
@@ -58,10 +67,7 @@ class Sampler:
             scores[bans.get(tuple(history[-length:] if length else ()), [])] = -np.inf
         scores = scores[: self._vocabulary]
         if not np.isfinite(scores.max()):
-            raise NoToken(
-                "No token can be chosen: the bad words ban them all, or a penalty or a bias is so "
-                "large that it overflows."
-            )
+            raise NoToken(NO_TOKEN)
         return scores
 
     def describe(self, token: int, logprobs: Logits, alternatives: int) -> Token:
@@ -72,10 +78,7 @@ class Sampler:
 
 def require_finite(logits: Logits) -> None:
     if not np.isfinite(logits).all():
-        raise NoToken(
-            "The model's logits are not finite. Its weights are damaged, or a value overflowed: "
-            "try recipe.dtype=fp32."
-        )
+        raise NoToken(NOT_FINITE)
 
 
 def log_softmax(logits: Logits) -> Logits:

@@ -127,7 +127,7 @@ def test_prepare_resolves_every_default(small):
         "quantize": None,
         "tensor_parallel": 4,
         "replicas": 3,
-        "slots": 18,
+        "slots": 66,
         "prefill_chunk": CONTEXT,
     }
     config = configure(small)
@@ -149,7 +149,7 @@ def test_a_pod_or_an_unknown_slice_is_refused(gptj_6b, name, message):
 
 
 def test_a_slice_is_planned_from_the_config_alone(gptj_6b):
-    found = findings(gptj_6b, "recipe.plan_for=v3-8")
+    found = findings(gptj_6b, "recipe.plan_for=v3-8", "recipe.slots=16")
     assert "fail" not in {finding.status for finding in found.values()}
     assert "1.51 GB weights + 1.88 GB cache" in found["recipe.plan"].found
     config = configure(gptj_6b, "recipe.plan_for=v3-8")
@@ -166,7 +166,7 @@ def test_a_slice_is_planned_from_the_config_alone(gptj_6b):
     ],
 )
 def test_the_smallest_change_is_named_and_fits(gptj_6b, keys, change):
-    keys = [f"recipe.{key}" for key in keys.split()]
+    keys = [f"recipe.{key}" for key in ("slots=16", *keys.split())]
     plan = findings(gptj_6b, *keys)["recipe.plan"]
     assert (plan.status, plan.fix) == ("fail", f"It fits with recipe.{change}")
     assert findings(gptj_6b, *keys, f"recipe.{change}")["recipe.plan"].status == "ok"
@@ -201,6 +201,31 @@ def test_the_large_models_get_the_change_that_fits(tmp_path, model, slice_name, 
     change = findings(tmp_path, *keys)["recipe.plan"].fix.split()[3:]
     assert [key for key in change if "slots" not in key] == needed
     assert findings(tmp_path, *keys, *change)["recipe.plan"].status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "sizes"),
+    [
+        ({"model_type": "gptj"}, "plan_for=v5e-8", "64 slots of 2048 tokens"),
+        ({"model_type": "gptj"}, "plan_for=v5e-1", "2 slots of 2048 tokens"),
+        ({"model_type": "gptj"}, "plan_for=v5e-1 context=512", "8 slots of 512 tokens"),
+        (LLAMA_70B, "plan_for=v6e-8", "8 slots of 32768 tokens"),
+        (LLAMA_70B, "plan_for=v6e-8 slots=1", "1 slot of 131072 tokens"),
+        (LLAMA_70B, "plan_for=v6e-8 slots=64", "64 slots of 4096 tokens"),
+    ],
+)
+def test_open_sizes_follow_the_devices_memory(tmp_path, model, keys, sizes):
+    (tmp_path / "config.json").write_text(json.dumps(model))
+    plan = findings(tmp_path, *(f"recipe.{key}" for key in keys.split()))["recipe.plan"]
+    assert plan.status == "ok"
+    assert f"{sizes}, and prefill chunks of 512" in plan.found
+
+
+def test_the_engine_gets_the_sizes_that_fit_the_host_and_says_so(small, capsys):
+    config = configure(small).placed(replace(CPU, device="tpu", device_memory=3_000_000))
+    slots = config.recipe.prepare(config, print)["slots"]
+    assert 1 < slots < 16
+    assert f"has {slots} slots of {CONTEXT} tokens" in capsys.readouterr().out
 
 
 def test_a_context_past_the_sliding_window_is_refused(tmp_path):

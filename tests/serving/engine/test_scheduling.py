@@ -3,46 +3,66 @@
 import zlib
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.models.shapes import PAGE, Bucket, Shapes
+from harness.models.shapes import Bucket, Shapes
 from harness.serving.engine.engine import Engine
+from harness.serving.engine.runner import RowResult
+from harness.serving.wire import Token
 from tests.engines import answer, drain, ids, order
 
 VOCABULARY = 50
 
 
 class HistoryRunner:
-    """Its logits are a hash of all that a row can read, so any mix-up of pages changes them."""
+    """Its results are a hash of all that a row can read, so any mix-up of slots changes them."""
 
-    def __init__(self, slots=4, replicas=1, chunk=8):
+    def __init__(self, slots=4, replicas=1, chunk=8, runs_ahead=True):
         self.shapes = Shapes(slots=slots, context=100, chunk=chunk, replicas=replicas)
-        self.cache = np.full((replicas, self.shapes.spare_page, PAGE), -1)
-        self.runs = []
+        self.runs_ahead = runs_ahead
+        self.cache = np.full((replicas, slots, self.shapes.positions), -1)
+        self.runs, self.buckets, self.log = [], [], []
+        self._drawn, self._seeds = {}, {}
 
-    def run(self, rows):
+    def launch(self, rows):
+        slots = [[row.slot for row in rows if row.replica == one.replica] for one in rows]
+        widest = max(max(own) - min(own) + 1 for own in slots)
+        self.buckets.append(self.shapes.fitting(widest, max(row.end - row.start for row in rows)))
         self.runs.append(rows)
-        replicas = [row.replica for row in rows]
-        # Raises if no compiled shape would take the batch.
-        self.shapes.fitting(
-            max(map(replicas.count, replicas)),
-            max(len(row.tokens) for row in rows),
-            max(row.start + len(row.tokens) for row in rows),
-        )
+        self.log.append(("launch", number := len(self.runs)))
         for row in rows:
-            for position, token in enumerate(row.tokens, row.start):
-                self.cache[row.replica, row.pages[position // PAGE], position % PAGE] = token
-        return [self._logits(row) for row in rows]
+            tokens = row.tokens or [self._drawn[row.replica, row.draw.seat]]
+            self.cache[row.replica, row.slot, row.start : row.end] = tokens
+        results = [self._result(row) for row in rows]
+        pairs = zip(rows, results, strict=True)
+        self._drawn = {(r.replica, r.draw.seat): one.token.id for r, one in pairs if one.token}
+        return lambda: self.log.append(("read", number)) or results
 
-    def _logits(self, row):
-        history, end = self.cache[row.replica, row.pages].ravel(), row.start + len(row.tokens)
-        seeds = [zlib.crc32(history[: n + 1]) for n in range(end - row.wanted, end)]
-        logits = [np.random.default_rng(seed).normal(size=VOCABULARY) for seed in seeds]
-        return np.float32(logits).reshape(-1, VOCABULARY)
+    def _result(self, row):
+        history, result = self.cache[row.replica, row.slot], RowResult()
+        for end, token in enumerate(row.scoring.tokens if row.scoring else (), row.start + 1):
+            result.scored.append(Token(id=token, logprob=-zlib.crc32(history[:end])))
+        if draw := row.draw:
+            seed = zlib.crc32(history[: row.end])
+            if draw.on_host:
+                result.logits = np.float32(np.random.default_rng(seed).normal(size=VOCABULARY))
+            else:
+                noise = self._seeds[row.replica, draw.seat] * draw.position
+                result.token = Token(id=(seed + noise) % VOCABULARY)
+        return result
 
-    def copy_page(self, replica, source, target):
-        self.cache[replica, target] = self.cache[replica, source]
+    def seat(self, replica, seat, order):
+        self._seeds[replica, seat] = order.sampling.seed
+
+    def copy(self, replica, source, target, positions, swap=False):
+        cache = self.cache[replica, :, positions.start : positions.stop]
+        cache[[target, source]] = cache[[source, target if swap else source]]
+
+    @property
+    def computed(self):
+        return sum(row.end - row.start for rows in self.runs for row in rows)
 
 
 def tokens(count):
@@ -51,7 +71,12 @@ def tokens(count):
 
 REQUESTS = st.fixed_dictionaries(
     {
-        "prompt": st.integers(1, 70).map(tokens),
+        "prompt": st.builds(
+            lambda shared, own: tokens(shared) + own,
+            st.integers(1, 70),
+            st.lists(st.integers(0, 1), max_size=18),
+        ),
+        "bad_words": st.sampled_from([[], [], [[4]]]),
         "new_tokens": st.integers(0, 12),
         "beams": st.sampled_from([1, 1, 3]),
         "temperature": st.sampled_from([0, 1]),
@@ -62,11 +87,17 @@ REQUESTS = st.fixed_dictionaries(
 )
 
 
+def without_hits(updates):
+    return [update.model_copy(update={"cached": None}) for update in updates]
+
+
 @given(
-    st.lists(st.tuples(REQUESTS, st.integers(0, 5), st.booleans()), max_size=8), st.integers(1, 3)
+    st.lists(st.tuples(REQUESTS, st.integers(0, 12), st.booleans()), max_size=10),
+    st.builds(HistoryRunner, st.sampled_from([4, 7]), st.integers(1, 3), runs_ahead=st.booleans()),
+    st.booleans(),
 )
-def test_a_reply_does_not_depend_on_what_joins_or_leaves_beside_it(arrivals, replicas):
-    engine = Engine(HistoryRunner(replicas=replicas), VOCABULARY)
+def test_a_reply_does_not_depend_on_what_joins_or_leaves_beside_it(arrivals, runner, sharing):
+    engine = Engine(runner, VOCABULARY, sharing)
     updates, kept = [], []
     for number, (keys, pause, leaves) in enumerate(arrivals):
         engine.submit(order(number, **keys))
@@ -78,7 +109,8 @@ def test_a_reply_does_not_depend_on_what_joins_or_leaves_beside_it(arrivals, rep
     rest = drain(engine)
     for one in kept:
         (alone,) = answer(HistoryRunner(chunk=100), [one], VOCABULARY)
-        assert [update for update in updates if update.id == one.id] + rest[one.id] == alone
+        beside = [update for update in updates if update.id == one.id] + rest[one.id]
+        assert without_hits(beside) == without_hits(alone)
 
 
 def test_a_long_prompt_does_not_stall_a_running_sequence():
@@ -88,14 +120,15 @@ def test_a_long_prompt_does_not_stall_a_running_sequence():
     engine.submit(order(1, tokens(80)))
     for _ in range(20):
         engine.step()
-    assert [len(rows[0].tokens) for rows in runner.runs[1:]] == [1, 8] * 10
+    assert [rows[0].end - rows[0].start for rows in runner.runs[1:]] == [1, 8] * 10
 
 
-def test_no_step_runs_once_every_sequence_has_stopped():
-    (free,) = answer(HistoryRunner(), [order(0, [1], 30)], VOCABULARY)
+def test_a_stop_costs_one_step_too_many_and_the_limit_none():
+    (free,) = answer(runner := HistoryRunner(), [order(0, [1], 30)], VOCABULARY)
+    assert len(runner.runs) == 30
     stop = ids(free)[2]
     (stopped,) = answer(runner := HistoryRunner(), [order(0, [1], 30, stop_ids=[stop])], VOCABULARY)
-    assert (ids(stopped), stopped[-1].finish, len(runner.runs)) == (ids(free)[:3], "stop", 3)
+    assert (ids(stopped), stopped[-1].finish, len(runner.runs)) == (ids(free)[:3], "stop", 4)
     assert (len(ids(free)), free[-1].finish) == (30, "length")
 
 
@@ -106,7 +139,7 @@ def test_a_cancelled_sequence_frees_its_slot_at_once():
     engine.step()
     for number in (0, 1, 99):
         engine.cancel(number)
-    assert [update.id for update in engine.step()] == [2]
+    assert [update.id for update in engine.step() + engine.step()] == [2]
 
 
 def test_a_wide_search_is_not_overtaken_while_it_waits_for_slots():
@@ -128,8 +161,68 @@ def test_a_resumed_sequence_goes_on_as_if_it_had_never_stopped():
     assert ids(*answer(HistoryRunner(), [resumed], VOCABULARY)) == ids(whole)[13:]
 
 
-def test_a_lone_short_request_gets_the_smallest_of_a_few_shapes():
-    shapes = Shapes(slots=16, context=2048, chunk=128)
-    assert shapes.fitting(rows=1, tokens=1, positions=20) == Bucket(1, 1, 128 // PAGE)
-    assert shapes.fitting(rows=16, tokens=1, positions=2048) == Bucket(16, 1, 2048 // PAGE)
-    assert len(shapes.buckets) == 20
+def test_a_step_is_launched_before_the_one_before_it_is_read():
+    answer(runner := HistoryRunner(), [order(0, [1], 3)], VOCABULARY)
+    events = [kind[0] + str(number) for kind, number in runner.log]
+    assert " ".join(events) == "l1 l2 r1 l3 r2 r3"
+
+
+@pytest.mark.parametrize("keys", [{"bad_words": [[4]]}, {"beams": 2}])
+def test_a_sequence_that_the_host_samples_does_not_hold_up_the_others(keys):
+    answer(runner := HistoryRunner(), [order(0, [1], 30), order(1, [2], 9, **keys)], VOCABULARY)
+    reads = [at for at, (kind, _) in enumerate(runner.log) if kind == "read"]
+    assert [runner.log[at - 1] for at in reads[:-1]] == [("launch", n) for n in range(2, 32)]
+
+
+def test_the_last_sequences_move_together_for_a_smaller_bucket():
+    orders = [order(n, [n], 60 if n in (0, 15) else 17) for n in range(16)]
+    answer(runner := HistoryRunner(slots=16), orders, VOCABULARY)
+    assert Bucket(16, 1) in runner.buckets
+    pairs = zip(runner.runs, runner.buckets, strict=True)
+    assert {bucket for rows, bucket in pairs if len(rows) == 2} == {Bucket(4, 1)}
+
+
+def hits(engine, *prompts):
+    """One after the other."""
+    found = []
+    for prompt in prompts:
+        engine.submit(order(0, prompt, 2))
+        found.append(drain(engine)[0][0].cached)
+    return found
+
+
+def test_choices_of_one_prompt_compute_it_once():
+    orders = [order(n, tokens(60), 5, seed=n) for n in range(4)]
+    updates = answer(runner := HistoryRunner(), orders, VOCABULARY)
+    assert [own[0].cached for own in updates] == [0, 59, 59, 59]
+    assert runner.computed == 59 + 4 * 5
+
+
+def test_a_chats_next_turn_finds_the_reply_in_the_cache_too():
+    engine = Engine(HistoryRunner(), VOCABULARY)
+    engine.submit(order(0, tokens(30), 10))
+    assert hits(engine, tokens(30) + ids(drain(engine)[0]) + [1, 2]) == [39]
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    a, b, c, d = ([n] * 20 for n in range(4))
+    assert hits(Engine(HistoryRunner(slots=3), VOCABULARY), a, b, c, a, d, a, c, b) == [
+        *(0, 0, 0, 19),
+        *(0, 19, 19, 0),
+    ]
+
+
+def test_a_shared_start_does_not_evict_the_rest_of_its_source():
+    one, other = tokens(30) + [1] * 30, tokens(30) + [2] * 30
+    assert hits(Engine(HistoryRunner(), VOCABULARY), one, other, one) == [0, 30, 59]
+
+
+def test_sharing_can_be_turned_off():
+    engine = Engine(runner := HistoryRunner(), VOCABULARY, share_prefixes=False)
+    assert (hits(engine, tokens(40), tokens(40)), runner.computed) == ([0, 0], 82)
+
+
+def test_the_shapes_are_few_whatever_the_context():
+    shapes = Shapes(slots=16, context=131072, chunk=128)
+    assert shapes.buckets == [(1, 1), (4, 1), (16, 1), (1, 32), (1, 64), (1, 128)]
+    assert shapes.fitting(rows=2, tokens=1) == Bucket(4, 1)

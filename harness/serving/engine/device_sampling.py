@@ -1,0 +1,266 @@
+"""From logits to tokens within a compiled step. Every setting is a tensor, and nothing is sorted.
+
+Each part is a loop that runs only while a row needs it, so one program serves all requests and a
+greedy batch pays for none of them. `sampling.py` is the same choice on the host.
+"""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from struct import pack, unpack
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.runtime.primitives import primitives_for
+from harness.runtime.protocol import Tensors
+from harness.serving.engine.runner import Draw
+from harness.serving.wire import MOST_ALTERNATIVES, Sampling, Submit
+
+# In place of an id.
+NOT_FINITE, NO_TOKEN = -1, -2
+
+# The columns of a row's settings. A row that wants no log-probabilities has -1 alternatives.
+_INTEGERS = ("seat", "vocabulary", "alternatives", "plain", "adjusted", "top_k", "key", "salt")
+_FLOATS = ("coldness", "top_p", "repetition", "presence", "frequency")
+# In the table of counts, a token of the prompt. It is seen, and was not generated.
+_IN_PROMPT = 0.5
+_TINY, _HUGE = 1e-30, 1e30
+# Enough halvings of the logarithm's range to reach neighbouring floats.
+_BISECTIONS = 32
+
+
+def is_adjusted(settings: Sampling) -> bool:
+    """Whether it needs its rows of the tables."""
+    penalised = settings.presence_penalty or settings.frequency_penalty
+    return bool(settings.logit_bias or settings.repetition_penalty != 1 or penalised)
+
+
+def table_rows(order: Submit, vocabulary: int) -> np.ndarray:
+    """Return [2, vocabulary]: a sequence's bias and its counts, which the device keeps up."""
+    bias, counts = rows = np.zeros((2, vocabulary), np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for token, amount in order.sampling.logit_bias:
+            bias[token] += amount
+    counts[order.prompt] = _IN_PROMPT
+    np.add.at(counts, order.generated, 1)
+    return rows
+
+
+def pack_draws(draws: Sequence[Draw | None]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the integers and the floats of each row. None is padding."""
+    integers, floats = zip(*map(_pack, draws), strict=True)
+    with np.errstate(over="ignore"):
+        return np.array(integers, np.int32), np.array(floats, np.float32)
+
+
+def _pack(draw: Draw | None) -> tuple[list[int], list[float]]:
+    if draw is None or draw.on_host:
+        return [0, 1, -1, 1, 0, 0, 0, 0], [0, 1, 1, 0, 0]
+    settings, coldness, top_k, top_p, noise = draw.sampling, 0.0, 0, 1.0, (0, 0)
+    if settings.temperature:
+        coldness = min(max(1 / settings.temperature, _TINY), _HUGE)
+        top_k, top_p = settings.top_k if settings.top_k < draw.vocabulary else 0, settings.top_p
+        digest = blake2b(pack("<QQ", settings.seed, draw.position), digest_size=8).digest()
+        noise = unpack("<ii", digest)
+    adjusted, alternatives = is_adjusted(settings), -1 if draw.logprobs is None else draw.logprobs
+    plain = not (adjusted or coldness)
+    penalties = settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty
+    return (
+        [draw.seat, draw.vocabulary, alternatives, plain, adjusted, top_k, *noise],
+        [coldness, top_p, *penalties],
+    )
+
+
+def choose(
+    logits: Tensor, integers: Tensor, floats: Tensor, bias: Tensor, counts: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the ids, what `describe` gives for them, and `counts` with them counted.
+
+    `logits` is [rows, vocabulary], and the tables `bias` and `counts` have a row for each seat.
+    """
+    settings = dict(
+        zip(_INTEGERS + _FLOATS, integers.split(1, 1) + floats.split(1, 1), strict=True)
+    )
+    ids = _ids(logits)
+    _, chosen = _best(torch.where(ids < settings["vocabulary"], logits, -torch.inf))
+    carried = {"again": settings["plain"].min() == 0, "chosen": chosen}
+    fixed = settings | {"logits": logits, "bias": bias, "counts": counts}
+    chosen = primitives_for(logits).repeat(_sample, carried, fixed)["chosen"]
+    chosen = torch.where(_all_finite(logits), chosen, NOT_FINITE)
+    described = describe(logits, chosen, settings["vocabulary"], settings["alternatives"])
+    place = settings["seat"][:, 0].long(), chosen[:, 0].clamp(min=0).long()
+    counts.index_put_(place, settings["adjusted"][:, 0].float(), accumulate=True)
+    return chosen, described, counts
+
+
+def describe(logits: Tensor, tokens: Tensor, vocabulary: Tensor, alternatives: Tensor) -> Tensor:
+    """Return [rows, 2 * (1 + MOST_ALTERNATIVES)]: pairs of an id and its log-probability.
+
+    The first is the row's token, and the likeliest below `vocabulary` follow. All are 0 if no row
+    has 0 `alternatives` or more. The other arguments are [rows, 1].
+    """
+    most = alternatives.max()
+    pairs = torch.zeros_like(logits[:, :1]).repeat(1, 2 + 2 * MOST_ALTERNATIVES)
+    fixed = {"logits": logits, "tokens": tokens, "vocabulary": vocabulary, "most": most}
+    carried = {"again": most >= 0, "pairs": pairs}
+    return primitives_for(logits).repeat(_describe, carried, fixed)["pairs"]
+
+
+def _ids(scores: Tensor) -> Tensor:
+    return torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
+
+
+def _best(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's largest score and the first id that has it, as columns."""
+    best = scores.amax(1, keepdim=True)
+    return best, torch.where(scores == best, _ids(scores), scores.shape[1] - 1).amin(
+        1, keepdim=True
+    )
+
+
+def _sum(values: Tensor, where: Tensor) -> Tensor:
+    return torch.where(where, values, 0).sum(1, keepdim=True)
+
+
+def _all_finite(logits: Tensor) -> Tensor:
+    return (logits * 0).sum(1, keepdim=True) == 0
+
+
+def _sample(**given: Tensor) -> Tensors:
+    """The best of the kept scores after Gumbel noise, which is a draw from their softmax."""
+    scores, coldness = _adjust(given), given["coldness"]
+    repeat, best = primitives_for(scores).repeat, scores.amax(1, keepdim=True)
+    gaps, unbounded = best - scores, torch.full_like(best, torch.finfo().max)
+    is_sound = best * 0 == 0
+    # A row that has failed must not keep a loop running.
+    gaps = torch.where(is_sound, gaps, 0)
+
+    top_k = given["top_k"].float()
+    carried = {"again": top_k.max() > 0, "tries": top_k.max() * 0, "high": unbounded}
+    carried["low"] = torch.full_like(best, _TINY)
+    widest = repeat(_narrow_to_top_k, carried, {"gaps": gaps, "top_k": top_k})["high"]
+
+    kept = gaps <= torch.where(coldness > 0, widest, 0)
+    shares = torch.where(kept, (-gaps * coldness).exp(), 0)
+    noise = torch.where(coldness > 0, _gumbel(_ids(scores), given["key"], given["salt"]), 0)
+    fixed = {
+        "gaps": gaps,
+        "shares": shares,
+        "noisy": torch.where(kept, noise - gaps * coldness, -torch.inf),
+        "enough": torch.where(
+            given["top_p"] < 1, given["top_p"] * shares.sum(1, keepdim=True), torch.inf
+        ),
+    }
+    carried = {"again": given["again"], "chosen": given["chosen"], "bound": unbounded}
+    chosen = repeat(_draw_within_top_p, carried, fixed)["chosen"]
+    return {"again": ~given["again"], "chosen": torch.where(is_sound, chosen, NO_TOKEN)}
+
+
+def _adjust(given: Tensors) -> Tensor:
+    logits, penalty = given["logits"], given["repetition"]
+    bias, counts = (given[name].index_select(0, given["seat"][:, 0]) for name in ("bias", "counts"))
+    scores, generated = logits + bias, counts.floor()
+    repeated = torch.where(scores > 0, scores / penalty, scores * penalty)
+    scores = torch.where(counts > 0, repeated, scores)
+    scores = scores - torch.where(
+        generated > 0, given["presence"] + given["frequency"] * generated, 0
+    )
+    scores = torch.where(given["adjusted"] > 0, scores, logits)
+    return torch.where(_ids(logits) < given["vocabulary"], scores, -torch.inf)
+
+
+def _narrow_to_top_k(
+    again: Tensor, tries: Tensor, low: Tensor, high: Tensor, gaps: Tensor, top_k: Tensor
+) -> Tensors:
+    """One bisection. At least k gaps are at most `high`, and at the end just those k and ties."""
+    middle = torch.minimum(low.sqrt() * high.sqrt(), high)
+    count = (gaps <= middle).float().sum(1, keepdim=True)
+    is_open = (top_k > 0) & (low < high)
+    low = torch.where(is_open & (count <= top_k), middle, low)
+    high = torch.where(is_open & (count >= top_k), middle, high)
+    again = ((top_k > 0) & (low < high)).any() & (tries < _BISECTIONS)
+    return {"again": again, "tries": tries + 1, "low": low, "high": high}
+
+
+def _draw_within_top_p(
+    again: Tensor,
+    chosen: Tensor,
+    bound: Tensor,
+    gaps: Tensor,
+    shares: Tensor,
+    noisy: Tensor,
+    enough: Tensor,
+) -> Tensors:
+    """Draw, and if the likelier tokens have `enough` mass already, draw again among those.
+
+    The noise stays, so the result is the draw among exactly the top p. Most rows need one try.
+    """
+    _, chosen = _best(torch.where(gaps < bound, noisy, -torch.inf))
+    gap = gaps.gather(1, chosen.long())
+    is_outside = (gap > 0) & (gap < bound) & (_sum(shares, gaps < gap) >= enough)
+    return {
+        "again": is_outside.any(),
+        "chosen": chosen,
+        "bound": torch.where(is_outside, gap, bound),
+    }
+
+
+def _gumbel(ids: Tensor, key: Tensor, salt: Tensor) -> Tensor:
+    """Each id has its own noise, so rounding changes a draw only if the best two nearly tie."""
+    bits = _shifted(_scramble(_scramble(ids + key) ^ salt), 1)
+    # The winners have a uniform near 0, where floats are dense.
+    uniform = (bits.float() + 0.5) * (2.0**-31 - 2.0**-53)
+    return -(-(-uniform).log1p()).log()
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, on signed integers that wrap."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ _shifted(bits, shift)) * (factor - 2**32)
+    return bits ^ _shifted(bits, 16)
+
+
+def _shifted(bits: Tensor, shift: int) -> Tensor:
+    # torch_xla turns `>>` into a division of floats, and a Python mask would widen the integers.
+    shifted = torch.bitwise_right_shift(bits, torch.full_like(bits, shift))
+    return shifted & torch.full_like(bits, 2 ** (32 - shift) - 1)
+
+
+def _describe(
+    again: Tensor, pairs: Tensor, logits: Tensor, tokens: Tensor, vocabulary: Tensor, most: Tensor
+) -> Tensors:
+    shifted = logits - logits.amax(1, keepdim=True)
+    logprobs = shifted - shifted.exp().sum(1, keepdim=True).log()
+    own = torch.where(
+        _all_finite(logits), logprobs.gather(1, tokens.clamp(min=0).long()), torch.nan
+    )
+    carried = {
+        "again": most > 0,
+        "number": most * 0 + 1,
+        "pairs": _with_pair(pairs, most * 0, tokens, own),
+        "token": tokens,
+        "logprob": torch.full_like(own, torch.inf),
+    }
+    fixed = {"logprobs": torch.where(_ids(logits) < vocabulary, logprobs, -torch.inf), "most": most}
+    pairs = primitives_for(logits).repeat(_add_next_likeliest, carried, fixed)["pairs"]
+    return {"again": ~again, "pairs": pairs}
+
+
+def _add_next_likeliest(**given: Tensor) -> Tensors:
+    logprobs, last, number = given["logprobs"], given["logprob"], given["number"]
+    later = (logprobs < last) | ((logprobs == last) & (_ids(logprobs) > given["token"]))
+    logprob, token = _best(torch.where(later, logprobs, -torch.inf))
+    return {
+        "again": number < given["most"],
+        "number": number + 1,
+        "pairs": _with_pair(given["pairs"], number, token, logprob),
+        "token": token,
+        "logprob": logprob,
+    }
+
+
+def _with_pair(pairs: Tensor, number: Tensor, token: Tensor, logprob: Tensor) -> Tensor:
+    """Ids are exact as floats, up to 2**24."""
+    place = _ids(pairs) - 2 * number
+    return torch.where(place == 0, token.float(), torch.where(place == 1, logprob, pairs))

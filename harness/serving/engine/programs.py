@@ -1,0 +1,168 @@
+"""The programs that run on the devices, as functions of tensors.
+
+A decoding step is `decode` for each half of the layers, and then `sample`. One program for all
+layers would save a launch, and take twice as long to compile. Prefill is bound by arithmetic, so it
+goes through `layer` once for each layer, as every step with offloaded layers must.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from harness.models import model
+from harness.models.architecture import Architecture
+from harness.models.attention import Span, attend_with_cache
+from harness.runtime.grid import REPLICAS, SHARDS, Grid, Layout
+from harness.runtime.primitives import primitives_for
+from harness.runtime.protocol import Tensors
+from harness.serving.engine import device_sampling
+
+# The input `batch` is [replicas * rows, tokens, these]. A `source` of 0 or more replaces the token
+# with that row of `chosen`. `last` is the index of the row's last real token. `Span` has the rest.
+COLUMNS = ("token", "source", "position", "slot", "place", "real", "last")
+TABLES = ("bias", "counts")
+
+BY_ROW: Layout = (REPLICAS, None)
+CACHE: Layout = (REPLICAS, SHARDS, None, None)
+_BY_HEAD: Layout = (REPLICAS, SHARDS)
+
+
+def numbered(layers: Sequence[Tensors]) -> Tensors:
+    """Several layers' tensors as one program's state."""
+    return {f"{at}/{name}": t for at, layer in enumerate(layers) for name, t in layer.items()}
+
+
+class Programs:
+    def __init__(
+        self, grid: Grid, architecture: Architecture, together: int, stride: int, chunk: int
+    ) -> None:
+        """`together` layers are in one call of `decode`, `read_page` and `write_page`."""
+        self._grid, self._model, self._together, self._stride = grid, architecture, together, stride
+        self._chunk = chunk
+        self._caches = [f"{at}/cache" for at in range(together)]
+        layouts = dict.fromkeys(("hidden", "last", "padded", *TABLES), BY_ROW) | dict.fromkeys(
+            self._caches, CACHE
+        )
+        self.embed = grid.compile(self._embed, layouts)
+        self.layer = grid.compile(self._layer, layouts)
+        self.decode = grid.compile(self._decode, layouts)
+        self.pick = grid.compile(self._pick, layouts)
+        self.sample = grid.compile(self._sample, layouts)
+        self.score = grid.compile(self._score, layouts)
+        self.seat = grid.compile(self._seat, layouts)
+        # Two programs, because XLA copies a whole buffer that one operation reads and overwrites.
+        self.read_page = grid.compile(self._read_page, layouts)
+        self.write_page = grid.compile(self._write_page, layouts)
+
+    def _embed(self, state: Tensors, inputs: Tensors) -> Tensors:
+        batch = _columns(inputs["batch"])
+        drawn = inputs["chosen"].index_select(0, batch["source"].clamp(min=0)).clamp(min=0)
+        tokens = torch.where(batch["source"] >= 0, drawn, batch["token"])
+        return {"hidden": model.embed(self._model, state, tokens, batch["position"])}
+
+    def _layer(self, state: Tensors, inputs: Tensors) -> Tensors:
+        return {"hidden": self._blocks(1, state, inputs["batch"], inputs["hidden"])}
+
+    def _decode(self, state: Tensors, inputs: Tensors) -> Tensors:
+        embedded = self._embed(state, inputs)["hidden"]
+        hidden = torch.where(inputs["is_first"] > 0, embedded, inputs["hidden"])
+        return {"hidden": self._blocks(self._together, state, inputs["batch"], hidden)}
+
+    def _blocks(self, count: int, state: Tensors, batch: Tensor, hidden: Tensor) -> Tensor:
+        rows, columns = len(batch) // self._grid.replicas, _columns(batch)
+        cos_sin = state["cos_sin"].index_select(0, columns["position"])
+        context = [(cos_sin, BY_ROW), (batch.flatten(0, 1), BY_ROW)]
+
+        def on_device(*own: Tensor) -> Sequence[Tensor]:
+            query, key, value, cache, cos_sin, batch = own
+            places = (_columns(batch)[name] for name in ("position", "slot", "place", "real"))
+            span = Span(*cos_sin.chunk(2, 1), *places)
+            return attend_with_cache(query, key, value, cache, span, rows, self._stride)
+
+        for prefix in (f"{at}/" for at in range(count)):
+            weights = {n.removeprefix(prefix): t for n, t in state.items() if n.startswith(prefix)}
+
+            def attend(*projections: Tensor, weights: Tensors = weights) -> Tensor:
+                arguments = [*((part, _BY_HEAD) for part in projections), (weights["cache"], CACHE)]
+                mixed, cache = self._grid.on_each_device(
+                    on_device, arguments + context, [_BY_HEAD, CACHE]
+                )
+                _update(weights, ["cache"], [cache])
+                return mixed
+
+            hidden = model.block(self._model, weights, hidden, attend)
+        return hidden
+
+    def _pick(self, state: Tensors, inputs: Tensors) -> Tensors:
+        """Bring a chunk of any length to the shapes that `sample` and `score` are compiled for."""
+
+        def pick(hidden: Tensor, batch: Tensor) -> list[Tensor]:
+            last = hidden.index_select(0, _columns(batch)["last"][:1])
+            return [last, functional.pad(hidden, (0, 0, 0, self._chunk - len(hidden)))]
+
+        arguments = [(inputs["hidden"], BY_ROW), (inputs["batch"].flatten(0, 1), BY_ROW)]
+        last, padded = self._grid.on_each_device(pick, arguments, [BY_ROW] * 2)
+        # The mark is a few bytes whose arrival shows that the chunk is done.
+        return {"last": last, "padded": padded, "mark": last[:, 0]}
+
+    def _logits(self, state: Tensors, hidden: Tensor) -> Tensor:
+        return model.head(self._model, state, hidden)[:, : self._model.vocabulary]
+
+    def _sample(self, state: Tensors, inputs: Tensors) -> Tensors:
+        """Every shard gets whole rows of logits, so the sampler's loops exchange nothing."""
+        logits = self._logits(state, inputs["hidden"])
+        given = logits, inputs["integers"], inputs["floats"], *(state[name] for name in TABLES)
+        chosen, described, counts = self._grid.on_each_device(
+            device_sampling.choose, [(tensor, BY_ROW) for tensor in given], [BY_ROW] * 3
+        )
+        _update(state, ["counts"], [counts])
+        # Of one length in every bucket, since the next step takes it.
+        chosen = functional.pad(chosen[:, 0], (0, len(counts) - len(chosen)))
+        return {"chosen": chosen, "described": described, "logits": logits}
+
+    def _score(self, state: Tensors, inputs: Tensors) -> Tensors:
+        (described,) = self._grid.on_each_device(
+            lambda logits, wanted: [device_sampling.describe(logits, *wanted.split(1, 1))],
+            [(self._logits(state, inputs["hidden"]), BY_ROW), (inputs["wanted"], BY_ROW)],
+            [BY_ROW],
+        )
+        return {"described": described}
+
+    def _seat(self, state: Tensors, inputs: Tensors) -> Tensors:
+        for name in TABLES:
+            _update(state, [name], [torch.where(inputs["seats"] > 0, inputs[name], state[name])])
+        return {}
+
+    def _read_page(self, state: Tensors, inputs: Tensors) -> Tensors:
+        def read(corner: Tensor, *caches: Tensor) -> list[Tensor]:
+            _, groups, _, lanes = caches[0].shape
+            at, size = (corner[0, 0], 0, corner[0, 1], 0), (1, groups, self._stride, lanes)
+            return [primitives_for(cache).read(cache, at, size).clone() for cache in caches]
+
+        arguments = [(inputs["corner"], BY_ROW), *((state[name], CACHE) for name in self._caches)]
+        pages = self._grid.on_each_device(read, arguments, [CACHE] * len(self._caches))
+        return dict(zip(self._caches, pages, strict=True))
+
+    def _write_page(self, state: Tensors, inputs: Tensors) -> Tensors:
+        def write(corner: Tensor, *both: Tensor) -> list[Tensor]:
+            at, pairs = (corner[0, 0], 0, corner[0, 1], 0), zip(both[::2], both[1::2], strict=True)
+            return [primitives_for(cache).write(cache, at, page) for cache, page in pairs]
+
+        arguments = [(inputs["corner"], BY_ROW)]
+        arguments += [(side[name], CACHE) for name in self._caches for side in (state, inputs)]
+        caches = self._grid.on_each_device(write, arguments, [CACHE] * len(self._caches))
+        _update(state, self._caches, caches)
+        return {}
+
+
+def _columns(batch: Tensor) -> Tensors:
+    return dict(zip(COLUMNS, batch.flatten(0, -2).unbind(1), strict=True))
+
+
+def _update(state: Tensors, names: Sequence[str], results: Sequence[Tensor]) -> None:
+    """A step changes its state in place, unless the operation has done so already."""
+    for name, result in zip(names, results, strict=True):
+        if result is not state[name]:
+            state[name].copy_(result)

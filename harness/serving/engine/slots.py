@@ -1,0 +1,88 @@
+"""One replica's KV slots. A free slot keeps its tokens, so the slots are the prefix cache too."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from itertools import count
+
+from harness.serving.engine.runner import Runner
+
+# Fewer tokens are worth neither a copy nor a slot of their own.
+_FEW = 16
+
+
+@dataclass(eq=False, kw_only=True)
+class Slot:
+    replica: int
+    # Its rows in the sampler's tables, which stay where they are when it moves.
+    seat: int
+    # Its place in the cache.
+    number: int
+    # The first `length` are in the cache, or will be. The host may not know the last of those yet.
+    tokens: list[int] = field(default_factory=list)
+    length: int = 0
+    used_at: int = 0
+
+    def shared_with(self, tokens: list[int]) -> int:
+        """Return how many of these it holds, from the first on."""
+        lengths = range(1, min(self.length, len(self.tokens), len(tokens)) + 1)
+        return bisect_left(lengths, True, key=lambda n: self.tokens[:n] != tokens[:n])
+
+
+class SlotPool:
+    def __init__(self, runner: Runner, replica: int, share_prefixes: bool) -> None:
+        self._runner, self._replica, self._share_prefixes = runner, replica, share_prefixes
+        self._all = [Slot(replica=replica, seat=n, number=n) for n in range(runner.shapes.slots)]
+        self.free = set(self._all)
+        self._clock = count(1)
+
+    def longest_match(self, prefix: list[int]) -> tuple[int, Slot]:
+        """Among equals, the free slot that has least besides."""
+        matches = [(s.shared_with(prefix) if self._share_prefixes else 0, s) for s in self._all]
+        return max(matches, key=lambda match: (match[0], match[1] in self.free, -match[1].length))
+
+    def take(self, prefix: list[int], wanted: int) -> list[Slot]:
+        """The first slot holds as much of the prefix as can be had, which its `length` says."""
+        shared, source = self.longest_match(prefix)
+        order = sorted(self.free, key=lambda slot: (slot.used_at, slot.number))
+        if source in self.free and source.length - shared < min(shared, _FEW):
+            order.remove(source)
+            order.insert(0, source)
+        first, *_ = taken = order[:wanted]
+        self.free -= set(taken)
+        if first is source:
+            first.length = shared
+        elif shared >= _FEW:
+            source.used_at = next(self._clock)
+            self.fork(source, first, shared)
+        else:
+            first.length = 0
+        return taken
+
+    def give_back(self, slots: list[Slot]) -> None:
+        self.free |= set(slots)
+        for slot in slots:
+            if self._share_prefixes:
+                slot.used_at = next(self._clock)
+            else:
+                slot.length = 0
+
+    def fork(self, source: Slot, target: Slot, length: int) -> None:
+        """Give the target the source's first tokens. Only those that it lacks are copied."""
+        tokens = source.tokens[:length]
+        if lacking := range(target.shared_with(tokens), length):
+            self._runner.copy(self._replica, source.number, target.number, lacking)
+        target.tokens, target.length = tokens, length
+
+    def bring_together(self, slots: list[Slot], rows: int) -> None:
+        """Swap as few as possible, until they lie within `rows` neighbouring places."""
+        numbers = {slot.number for slot in slots}
+        if not slots or max(numbers) - min(numbers) < rows:
+            return
+        windows = (range(start, start + rows) for start in range(len(self._all) - rows + 1))
+        window = max(windows, key=lambda window: len(numbers.intersection(window)))
+        others = [s for s in self._all if s.number in window and s.number not in numbers]
+        outside = [slot for slot in slots if slot.number not in window]
+        for one, other in zip(outside, sorted(others, key=lambda s: s.length), strict=False):
+            positions = range(max(one.length, other.length))
+            self._runner.copy(self._replica, one.number, other.number, positions, swap=True)
+            one.number, other.number = other.number, one.number
