@@ -9,5 +9,10 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def first_few(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

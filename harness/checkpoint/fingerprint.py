@@ -1,6 +1,5 @@
 """A fingerprint of the files at `recipe.data.path`, at a cost that their size does not set."""
 
-import glob
 import hashlib
 import os
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.config.job import JobConfig
+from harness.paths import expand_home, matching
 from harness.units import plural
 
 # Every name counts. So do the size and contents of this many files, read in spread-out blocks.
@@ -22,9 +22,7 @@ def data_fingerprint(config: JobConfig) -> str | None:
     visited = set(map(os.path.realpath, own))
     digest, files = hashlib.sha256(), []
     for entry in typed if isinstance(typed, list | tuple) else [typed]:
-        path = os.path.expanduser(str(entry))  # noqa: PTH111
-        matches = [path] if os.path.lexists(path) else glob.glob(path, recursive=True)  # noqa: PTH207
-        for match in sorted(matches):
+        for match in sorted(matching(expand_home(str(entry)))):
             for file in _files_in(match, visited):
                 digest.update(os.fsencode(file.removeprefix(match).lstrip("/")) + b"\0")
                 files.append(file)

@@ -4,7 +4,15 @@ Importing this package does not import pyarrow, because the preflight uses it an
 """
 
 from recipes.dlrm.criteo.cache import ParsedClicks, cache_bytes_needed, cache_root, parse
-from recipes.dlrm.criteo.files import find_files
+from recipes.dlrm.criteo.files import find_files, select_files
 from recipes.dlrm.criteo.source import ROW
 
-__all__ = ["ROW", "ParsedClicks", "cache_bytes_needed", "cache_root", "find_files", "parse"]
+__all__ = [
+    "ROW",
+    "ParsedClicks",
+    "cache_bytes_needed",
+    "cache_root",
+    "find_files",
+    "parse",
+    "select_files",
+]

@@ -109,10 +109,12 @@ def _entry_for(path: Path) -> Path:
     """Name a cache file WHICH.STATE.rows, so that its earlier states can be found."""
     with reading(path):
         status = path.stat()
+        # Parquet entries without this mark may hold hashes that were rounded to float32.
+        mark = "-exact" if is_parquet(path) else ""
     which = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]
     # ctime catches a file replaced by one with the same size and a preserved mtime.
     state = f"{status.st_size:x}-{status.st_mtime_ns:x}-{status.st_ctime_ns:x}"
-    return cache_root() / f"{which}.{state}.rows"
+    return cache_root() / f"{which}.{state}{mark}.rows"
 
 
 def _is_whole(entry: Path) -> bool:

@@ -35,6 +35,8 @@ BLANK = SEPARATORS + '"\x1a'
 SAMPLE_LINES = 100
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?(e[-+]?\d+)?|true|false", re.IGNORECASE)
 _LABEL = re.compile(r"[01]([.,]0*)?|true|false", re.IGNORECASE)
+_HASH = re.compile(r"(0x)?[0-9a-f]{6,8}", re.IGNORECASE)
+_VALUE = re.compile(rf"{_NUMBER.pattern}|(0x)?[0-9a-f]{{1,8}}", re.IGNORECASE)
 
 
 class NoLabels(InputError):
@@ -162,6 +164,28 @@ def text_layout(path: Path) -> TextLayout | None:
         if any(_NUMBER.fullmatch(cell) for cell in cells[:2]):
             break  # A title may stand above the header, but rows may not.
     return _layout_without_header(path, separator, rows)
+
+
+def holds_rows(path: Path) -> bool:
+    """Judge a file whose name leaves it open, such as a `.log`, by its first lines."""
+    try:
+        with reading(path):
+            if not path.is_file():
+                return False
+            if is_parquet(path):
+                return True
+        lines = _first_lines(path).values()
+    except InputError:
+        return False
+    return any(_is_row(split_line(line, mark)) for line in lines for mark in SEPARATORS)
+
+
+def _is_row(cells: list[str]) -> bool:
+    return (
+        sum(cell in MISSING or bool(_VALUE.fullmatch(cell)) for cell in cells) >= len(FIELDS) - 1
+        and any(map(_LABEL.fullmatch, cells))
+        and any(map(_HASH.fullmatch, cells))
+    )
 
 
 def _first_lines(path: Path) -> dict[int, str]:

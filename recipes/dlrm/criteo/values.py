@@ -14,6 +14,8 @@ HASH_DIGITS = 8
 _NOT_A_LABEL = "is not a label. It must be 0 or 1"
 _NOT_A_COUNT = "is not a count. It must be empty or a whole number that fits 32 bits, not scaled"
 _NOT_A_HASH = "is not a 32-bit hash. It must be empty or up to 8 hexadecimal digits"
+_ROUNDED = "was rounded when it was stored as float32. Write the hashes as strings or integers"
+_EXACT_IN_FLOAT32 = 2**24
 
 
 class BadValue(Exception):
@@ -39,6 +41,8 @@ def to_rows(columns: list[pa.ChunkedArray]) -> NDArray[np.void]:
             (values, good), problem = _whole_numbers(column, 2**31), _NOT_A_COUNT
         else:
             (values, good), problem = _hashes(column), _NOT_A_HASH
+            if chunks.type == pa.float32() and good.all():
+                good, problem = np.abs(values) < _EXACT_IN_FLOAT32, _ROUNDED
         if not good.all():
             row = int(good.argmin())
             faults.append(BadValue(row, field, column[row].as_py(), problem))

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from recipes.dlrm.criteo import find_files
+from recipes.dlrm.criteo import find_files, select_files
 from tests.recipes.dlrm.criteo.clicks import as_text, make_cells, refusal, write
 
 CELLS = make_cells(20)
@@ -21,9 +21,9 @@ def found(*paths):
 
 @pytest.mark.parametrize("ending", ["", "/", "/*", "/day_*", "/**"])
 def test_a_folder_or_glob_gives_its_data_in_natural_order(tmp_path, ending):
-    fill(
-        tmp_path, "day_10", "day_2", "day_0", ".day_1", "README", "_SUCCESS", "day_0.md5", "a.json"
-    )
+    fill(tmp_path, "day_10", "day_2", "day_0", ".day_1", "_SUCCESS", "day_0.bak")
+    for name in ("README", "day_0.md5", "a.json"):
+        write(tmp_path / name, "word " * 40 + "\n" + "1, " * 50)
     write(tmp_path / "day_2.gz", gzip.compress(TSV.encode()))
     assert found(f"{tmp_path}{ending}") == ["day_0", "day_2", "day_10"]
 
@@ -34,9 +34,43 @@ def test_a_list_keeps_its_order_and_reads_no_file_twice(tmp_path):
 
 
 def test_kaggles_folder_gives_the_labelled_file(tmp_path):
-    fill(tmp_path, "train.txt", "readme.txt", "dac.tar.gz")
+    fill(tmp_path, "train.txt", "dac.tar.gz", "old/train.txt")
+    write(tmp_path / "readme.txt", "Display advertising\n")
     write(tmp_path / "test.txt", as_text([row[1:] for row in CELLS]))
     assert found(tmp_path) == ["train.txt"]
+    assert str(select_files([str(tmp_path)])).endswith(
+        "(train.txt). Left out: archives (dac.tar.gz); subfolders (old); "
+        "files without Criteo rows (readme.txt); files without labels (test.txt)"
+    )
+
+
+def test_rows_are_read_whatever_their_file_is_called(tmp_path):
+    fill(tmp_path, "day_0.tsv", "day_1.log", "day_2.log", "day_2.bak")
+    write(tmp_path / "download.log", "100% saved\n")
+    assert found(tmp_path) == ["day_0.tsv", "day_1.log", "day_2.log"]
+    assert found(tmp_path / "*.log") == ["day_1.log", "day_2.log"]
+    assert found(tmp_path / "*.bak") == ["day_2.bak"]
+    assert (
+        "day_2.bak" not in str(select_files([str(tmp_path), f"{tmp_path}/*.bak"])).split("Left")[1]
+    )
+
+
+@pytest.mark.parametrize("ending", ["", "/data", "/data/day=*", "/data/*/*.parquet", "/**"])
+def test_the_hubs_partitions_are_read_in_order(tmp_path, ending):
+    parts = [f"data/day=2015-02-{day}/part-{part}.parquet" for day in (15, 16) for part in (2, 10)]
+    fill(tmp_path, *parts, ".cache/part-0")
+    write(tmp_path / "README.md", "# Clicks\n")
+    selection = select_files([f"{tmp_path}{ending}"])
+    assert selection.files == [tmp_path / part for part in parts]
+    assert "subfolders" not in str(selection)
+
+
+def test_other_subfolders_are_taken_only_by_the_glob_that_the_refusal_gives(tmp_path):
+    folder = tmp_path / "clicks [2015]"
+    fill(folder, "test/a/0", "train/a/1")
+    message = refusal(folder)
+    assert "subfolders (test, train)" in message
+    assert found(message.split("'")[1]) == ["1", "0"]
 
 
 def test_labelled_test_files_come_last_where_rows_are_held_out(tmp_path):
@@ -49,6 +83,9 @@ def test_home_relative_and_bracketed_paths(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
     assert find_files(["~/day[1].tsv", "notes.txt"]) == sorted(tmp_path.iterdir())
+    fill(tmp_path, "é=[1]/day_0", "é=[1]/day_7", "é=1/day_1")
+    assert found("~/é=[1]/day_[0-3]") == ["day_0"]
+    assert found("é=[1]/day_*") == found("é=[1]") == ["day_0", "day_7"]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +103,9 @@ def test_home_relative_and_bracketed_paths(tmp_path, monkeypatch):
 )
 def test_a_path_without_data_is_refused(tmp_path, monkeypatch, typed, cause):
     monkeypatch.chdir(tmp_path)
-    fill(tmp_path, "empty/README.md", "links/day_0")
+    fill(tmp_path, "links/day_0")
+    write(tmp_path / "empty/README.md", "# Clicks\n")
+    (tmp_path / "empty/again").symlink_to(".")
     (tmp_path / "links/day_1").symlink_to("gone")
     os.mkfifo("pipe")
     assert cause in refusal(typed)

@@ -209,6 +209,15 @@ def test_a_parquet_column_of_nulls_is_missing_values(tmp_path):
     assert load(tmp_path / "a") == [[row[0], 0, *row[2:-1], 0] for row in ROWS]
 
 
+def test_float32_hashes_are_taken_only_while_they_are_exact(tmp_path):
+    columns = parquet_columns(pa.int32(), pa.array)
+    for name, last in (("exact", 2**24 - 1), ("rounded", 2**24 + 1)):
+        hashes = np.array([7] * 149 + [last], np.float32)
+        parquet.write_table(pa.table(columns | {"C2": hashes}), tmp_path / name)
+    assert load(tmp_path / "exact")[-1][15] == 2**24 - 1
+    assert "row 150, field C2: 16777216.0 was rounded" in refusal(tmp_path / "rounded")
+
+
 def test_a_bad_parquet_value_is_named_by_row_and_field(tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "PARQUET_BATCH_ROWS", 64)
     columns = parquet_columns(pa.int32(), pa.array) | {"I2": [1.0] * 149 + [0.5]}
