@@ -72,10 +72,7 @@ class FolderImages:
             for training in (True, False)
         )
         self.per_epoch = self.full_epoch = self._training.batches_per_epoch
-        self.description = (
-            f"images of {len(index.classes):,} classes; {len(index.train):,} to train on and "
-            f"{len(index.held_out):,} held out"
-        )
+        self.description = str(index)
 
     def training(self, start: int) -> Iterator[Batch]:
         return self._training.iterate(start)

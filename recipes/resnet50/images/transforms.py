@@ -4,10 +4,11 @@ torchvision's random transforms draw from torch's global generator, which ranks 
 """
 
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from harness.errors import InputError
 
@@ -18,13 +19,18 @@ CROP_AREA = (0.08, 1.0)
 CROP_RATIO = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10
 
+# Pillow refuses a PNG with over 1 MB of packed metadata, and editors write more XMP than that.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+
 
 def open_rgb(path: Path) -> Image.Image:
     """Decode an image as a viewer shows it: upright, 8 bits a channel, and on white."""
     try:
         with Image.open(path, formats=FORMATS) as image:
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+            # The pixels are whole by now, and a viewer passes over EXIF that it cannot read.
+            with suppress(Exception):
+                ImageOps.exif_transpose(image, in_place=True)
             return _to_rgb(image)
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file.
         raise InputError(

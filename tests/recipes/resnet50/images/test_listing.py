@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from harness.errors import InputError
-from recipes.resnet50.images.listing import find_classes, list_images
+from recipes.resnet50.images.listing import check_layout, find_classes, list_images
 from tests.support import ROOT
 
 
@@ -33,6 +33,48 @@ def test_held_out_labels_follow_the_training_classes(tmp_path, held_out):
     assert contents(index.train) == {"ant/a/3.Png": 0, "cat/1.jpg": 1, "dog/é.JPEG": 2}
     assert contents(index.held_out) == {"dog/4.bmp": 2}
     assert index.held_out.folder.name == held_out
+
+
+@pytest.mark.parametrize(
+    ("train", "held_out"),
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("TrainData", "val2017"),
+        ("train", "testset"),
+    ],
+)
+def test_splits_are_known_by_other_names_too(tmp_path, train, held_out):
+    names = f"{train}/cats/1.jpg {train}/dogs/2.jpg {held_out}/dogs/3.jpg more/4.jpg"
+    index = list_images(touch(tmp_path / "é=[1]", names))
+    assert contents(index.train) == {"cats/1.jpg": 0, "dogs/2.jpg": 1}
+    assert contents(index.held_out) == {"dogs/3.jpg": 1}
+    assert index.left_out == ["é=[1]/more (neither trained nor evaluated on)"]
+
+
+@pytest.mark.parametrize("inside", ["", "images/"])
+@pytest.mark.parametrize(
+    "classes", ["bus car train", "bullet_train cat test_tube", "invalid valid", "a_train b_train"]
+)
+def test_a_class_may_be_named_like_a_split(tmp_path, classes, inside):
+    names = [f"{name}/{inside}{number}.jpg" for name in classes.split() for number in range(2)]
+    layout = check_layout(touch(tmp_path, " ".join(names)))
+    assert (layout.classes, layout.doubt) == (classes.split(), None)
+
+
+def test_classes_that_could_be_splits_are_doubted(tmp_path):
+    layout = check_layout(touch(tmp_path, "a/cat/1.jpg a/dog/1.jpg b/cat/1.jpg b/dog/1.jpg"))
+    assert layout.doubt == "'a' and 'b' both have the folders cat, dog"
+
+
+def test_all_that_is_left_out_is_said(tmp_path):
+    used = "train/a/1.jpg train/b/1.jpg val/a/1.jpg"
+    unused = "train/a/2.heic val/a/3.HEIC train/b/4 train/c/a.txt train/5.jpg test/a/1.jpg"
+    assert str(list_images(touch(tmp_path / "pets", f"{used} {unused}"))) == (
+        "images of 2 classes; 2 to train on and 1 held out (from val). Classes: a, b. Left out: "
+        "pets/test (neither trained nor evaluated on); train/c (no images); 1 image directly in "
+        "train (no class); 3 files of other types (2 .heic, 1 without a suffix)"
+    )
 
 
 def test_litter_and_circular_links_are_skipped(tmp_path):
@@ -72,6 +114,11 @@ def test_the_held_out_fifth_survives_moving_the_folder_and_adding_an_image(tmp_p
         ("data/val/a/1.jpg data/test/a/1.jpg", "no train folder"),
         ("data/train/a/1.jpg data/train/b/1.jpg data/val/1.jpg", "val has no class folders"),
         ("data/train/a/1.jpg data/train/b/1.jpg data/val/c/1.jpg", "lacks: 'c'"),
+        ("data/a/1.jpg data/a/2.jpg data/b/1.jpg data/c/1.HEIC", "c has images, such as 1.HEIC"),
+        ("data/train/steam/1.jpg data/train/diesel/1.jpg data/bus/1.jpg", "ambiguous"),
+        ("data/train/1.jpg data/test/1.jpg data/extra/1.jpg", "ambiguous"),
+        ("data/train_set/1.jpg data/train_set/2.jpg data/test_set/1.jpg", "ambiguous"),
+        ("data/train1/a/1.jpg data/train1/b/1.jpg data/train2/a/1.jpg", "ambiguous"),
         ("data/a/1.jpg data/b/1.jpg", "none to evaluate on"),
     ],
 )

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 from torchvision import transforms as reference
 
 from harness.errors import InputError
@@ -79,6 +79,25 @@ def test_a_photo_taken_sideways_is_turned_upright(tmp_path, name):
     exif[ExifTags.Base.Orientation] = 6
     Image.fromarray(np.rot90(upright)).save(tmp_path / name, exif=exif)
     assert np.abs(np.asarray(transforms.open_rgb(tmp_path / name), int) - upright).max() < 8
+
+
+def much_xmp():
+    chunks = PngImagePlugin.PngInfo()
+    chunks.add_itxt("XML:com.adobe.xmp", "<rdf:li/>" * 170_000, zip=True)
+    return chunks
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("a.png", {"exif": b"Exif\0\0not a TIFF header"}),
+        ("a.webp", {"exif": b"Exif\0\0not a TIFF header", "lossless": True}),
+        ("a.png", {"pnginfo": much_xmp()}),
+    ],
+)
+def test_odd_metadata_does_not_cost_whole_pixels(tmp_path, name, options):
+    noise(8, 8).save(tmp_path / name, **options)
+    assert np.array_equal(transforms.open_rgb(tmp_path / name), noise(8, 8))
 
 
 @pytest.mark.parametrize("kept", [0, 10, 1000])
