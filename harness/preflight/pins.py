@@ -3,11 +3,14 @@
 import codecs
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
 from harness.errors import ConfigError, InputError
 from harness.preflight.facts.packages import Installed
@@ -15,8 +18,10 @@ from harness.preflight.facts.packages import Installed
 _HEADER = "# Every package that `harness doctor` found"
 _LARGEST_FILE = 4 << 20
 _INCLUDE = re.compile(r"(?:-[cr]\s*|--(?:constraint|requirement)[\s=]+)(\S.*)")
-# `pip freeze` writes these for what was installed from a folder, with no name to look up.
-_UNNAMED = re.compile(r"[\w+]+://|\.{0,2}/")
+# An address, a path or an editable install, with no package's name before it.
+_UNNAMED = re.compile(r"[\w+]+://|\.{0,2}/|\.(\[|$)|-e|--editable|[^@\s]+\.whl$")
+# Debian's packages have versions such as 0.1.36ubuntu1, which only `===` can name.
+_EXACT = re.compile(r"^([\w.-]+)\s*==\s*(?=\d[\w.+~:-]*\s*(;|$))")
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ class Pins:
     requirements: list[Requirement]
     # Whether `doctor` wrote it, so that a package which it does not list is drift too.
     is_complete: bool
+    # The places of lines that install something, but give neither its name nor its version.
+    unnamed: list[str] = field(default_factory=list)
 
     def applying(self, markers: dict[str, str]) -> list[Requirement]:
         try:
@@ -36,7 +43,13 @@ class Pins:
 
 
 def read_pins(path: Path) -> Pins:
-    return Pins(path, list(_requirements(path, set())), _text(path).startswith(_HEADER))
+    lines = list(_requirements(path, set()))
+    return Pins(
+        path,
+        [line for line in lines if isinstance(line, Requirement)],
+        _text(path).startswith(_HEADER),
+        [line for line in lines if isinstance(line, str)],
+    )
 
 
 def write_pins(path: Path, installed: Installed, python: str) -> int:
@@ -56,7 +69,8 @@ def write_pins(path: Path, installed: Installed, python: str) -> int:
     return len(lines)
 
 
-def _requirements(path: Path, seen: set[Path]) -> Iterator[Requirement]:
+def _requirements(path: Path, seen: set[Path]) -> Iterator[Requirement | str]:
+    """Yield each requirement, or the place of a line that names no package."""
     lines = list(_logical_lines(_text(path)))
     if path.resolve() in seen:
         return
@@ -64,16 +78,44 @@ def _requirements(path: Path, seen: set[Path]) -> Iterator[Requirement]:
     for number, line in lines:
         if included := _INCLUDE.fullmatch(line):
             yield from _requirements(path.parent / included[1], seen)
-        elif not line.startswith("-") and not _UNNAMED.match(line):
-            try:
-                # Options such as --hash may follow the requirement.
-                wanted = Requirement(re.split(r"\s--", line)[0])
-            except InvalidRequirement as error:
-                raise InputError(
-                    f"{path}, line {number}: {line[:80]!r} is no constraint. Write name==version."
-                ) from error
-            wanted.name = canonicalize_name(wanted.name)
-            yield wanted
+            continue
+        # Options such as --hash may follow the requirement.
+        text = re.split(r"\s--", line)[0].strip()
+        if _UNNAMED.match(text):
+            address, _, marker = text.partition("; ")
+            if not (release := _release_at(address.strip())):
+                yield f"line {number} of {path.name}"
+                continue
+            text = "==".join(release) + (marker and f"; {marker}")
+        elif text.startswith("-"):
+            continue
+        try:
+            yield _requirement(text)
+        except InvalidRequirement as error:
+            raise InputError(
+                f"{path}, line {number}: {line[:80]!r} is no constraint. Write name==version."
+            ) from error
+
+
+def _requirement(text: str) -> Requirement:
+    try:
+        wanted = Requirement(text)
+    except InvalidRequirement:
+        wanted = Requirement(_EXACT.sub(r"\1===", text))
+    wanted.name = canonicalize_name(wanted.name)
+    if wanted.url and (release := _release_at(wanted.url)) and release[0] == wanted.name:
+        wanted.url, wanted.specifier = None, SpecifierSet(f"=={release[1]}")
+    return wanted
+
+
+def _release_at(address: str) -> tuple[str, str] | None:
+    """Return the name and version in the file name of a wheel or a source archive."""
+    file = unquote(re.split(r"[?#]", address)[0].rpartition("/")[2])
+    with suppress(ValueError):
+        parse = parse_wheel_filename if file.endswith(".whl") else parse_sdist_filename
+        name, version = parse(file)[:2]
+        return name, str(version)
+    return None
 
 
 def _text(path: Path) -> str:

@@ -14,6 +14,7 @@ from harness.preflight.checks.base import (
     ok,
     warn,
 )
+from harness.preflight.facts.packages import Package
 from harness.preflight.releases import clashes
 from harness.preflight.requirements import (
     Demand,
@@ -136,6 +137,13 @@ def records(case: CheckCase) -> Findings:
     yield ok("every package has one readable record")
 
 
+def _holds(pin: Requirement, package: Package) -> bool:
+    # A version that breaks the standard cannot be the standard one that `==` names.
+    if package.parsed is None and any(clause.operator == "==" for clause in pin.specifier):
+        return False
+    return accepts(pin.specifier, package)
+
+
 @check("versions.pins")
 def pins(case: CheckCase) -> Findings:
     """With `preflight.pins`, every pinned package is at its pinned version. Against a file that
@@ -147,7 +155,7 @@ def pins(case: CheckCase) -> Findings:
     drift = [
         f"{active[pin.name]} is installed, not {pin.name}{pin.specifier}"
         for pin in applying
-        if pin.name in active and not accepts(pin.specifier, active[pin.name])
+        if pin.name in active and not _holds(pin, active[pin.name])
     ]
     absent = [f"{pin.name}{pin.specifier}" for pin in applying if pin.name not in active]
     fix = case.install("-r", str(path))
@@ -166,6 +174,12 @@ def pins(case: CheckCase) -> Findings:
     elif absent:
         why = "A constraints file may name more than is needed, or a package may be missing."
         yield warn(f"{path} pins what is not installed: {listed(absent)}", why, fix)
-    elif not applying:
+    elif not applying and not case.pins.unnamed:
         yield warn(f"{path} pins nothing", "No drift could be seen.", f"Fill it with {rewrite}")
+    if unchecked := [pin.name for pin in applying if pin.url] + case.pins.unnamed:
+        yield warn(
+            f"{path} gives an address or a folder, and no version, for {listed(unchecked)}",
+            "A drift of those would not be seen.",
+            "Write name==version instead, as `pip list --format=freeze` does",
+        )
     yield ok(f"{path} holds, with {plural(len(applying), 'pin')}")

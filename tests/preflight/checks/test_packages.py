@@ -110,6 +110,32 @@ def test_hand_written_pins(machine):
     assert machine.examine(keys).problems == {"versions.pins": "warn"}
 
 
+WHEEL = "http://127.0.0.1/torch_xla-{}-cp311-cp311-manylinux_2_28_x86_64.whl"
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("torch_xla @ " + WHEEL.format("2.1.0"), "fail"),
+        ("torch_xla[tpu] @ " + WHEEL.format("2.8.1") + "#sha256=00", "ok"),
+        (WHEEL.format("2.8.1%2Bcxx11"), "fail"),
+        (WHEEL.format("2.1.0") + ' ; python_version < "3"', "ok"),
+        ("wheels/torch_xla-2.1.0-py3-none-any.whl", "fail"),
+        ("torch_xla @ file:///src/torch_xla-2.1.0.tar.gz", "fail"),
+        ("torch_xla @ " + WHEEL.format("nightly"), "warn"),
+        ("torch_xla @ git+http://127.0.0.1/xla@v2.1.0", "warn"),
+        ("-e ./mine", "warn"),
+        ("python-debian==0.1.36ubuntu1", "ok"),
+        ("python-debian==0.1.35ubuntu1", "fail"),
+        ("python-debian==0.1.40", "fail"),
+    ],
+)
+def test_a_line_of_pip_freeze_is_judged_or_said_not_to_be(machine, line, status):
+    machine.install({"python-debian": "0.1.36ubuntu1"})
+    path = write(machine.folder / "pins.txt", f"torch>=2\n{line}\n")
+    assert machine.examine({"preflight.pins": str(path)})["versions.pins"].status == status
+
+
 @pytest.mark.parametrize(
     "content",
     [
