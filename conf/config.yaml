@@ -46,8 +46,11 @@ train:
   betas: [0.9, 0.999] # of adamw,
   eps: 1e-8           # as is this
   weight_decay: 0     # this and momentum leave embedding tables alone, whose updates are sparse
+  eval_every: null    # in steps. Default: only at the end, or after each epoch with stop_at
+  stop_at: null       # end training once the recipe's main score (AUC, top-1) is this good
+  init_from: null     # weights to start from: a checkpoint, or for resnet50 a file or a hub name
   checkpoint_every: null  # in steps. The last step is then saved too
-  checkpoint_keep: 2      # the newest this many
+  checkpoint_keep: 2      # the newest this many, and the one that evaluated best
   checkpoint_root: null   # the folder or fsspec URL that holds checkpoints/. Default: output
   resume: null            # a checkpoint, a folder of them, or auto for the newest of this run's
   profile_from: null      # trace from this step on, for TensorBoard's profiler,

@@ -124,6 +124,13 @@ class StepDone(Event, kind="loss"):
     seconds: float | None
 
 
+class Evaluated(Event, kind="evaluated"):
+    """The learning curve's points that are new in this attempt, and the metrics of all of it."""
+
+    points: list[dict[str, Any]]
+    summary: dict[str, Any]
+
+
 class ScriptStarted(Event, kind="script_started"):
     """A script's own process: the job's, which begins an attempt, or with a rank torchrun's."""
 

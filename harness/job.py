@@ -20,6 +20,9 @@ class Job:
     torn: tuple[str, ...] = ()
     # Those to try next, if a worker finds `resume` torn.
     fallbacks: tuple[str, ...] = ()
+    # Without `resume`: the checkpoint, or else the recipe's file, that `train.init_from` means.
+    init_checkpoint: str | None = None
+    init_file: str | None = None
     # The fingerprint of the recipe's data files.
     data: str | None = None
     # False where the hosts of a pod have no folder in common.

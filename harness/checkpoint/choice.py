@@ -1,10 +1,11 @@
 """Which checkpoints a run may resume from, and whether one is whole and its own."""
 
 import os
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from harness.checkpoint.manifest import Manifest, config_differences, identity_of
+from harness.checkpoint.manifest import MANIFEST, Manifest, config_differences, identity_of
 from harness.checkpoint.storage import (
     Folder,
     Torn,
@@ -17,6 +18,7 @@ from harness.checkpoint.storage import (
     steps_in,
 )
 from harness.config.job import JobConfig
+from harness.console import warn
 from harness.errors import InputError, OccupiedError
 from harness.placement import Placement
 from harness.redact import redact_json
@@ -26,6 +28,9 @@ _COURSE = (
     *("lr", "warmup_steps", "decay_start", "decay_steps"),
     *("momentum", "weight_decay", "betas", "eps"),
 )
+
+# How other programs' files of weights end.
+WEIGHT_FILES = (".pth", ".pt", ".bin", ".safetensors", ".tar")
 
 
 class TornCheckpoint(InputError):
@@ -66,6 +71,22 @@ def offered_checkpoints(config: JobConfig, resume: str | None) -> list[Folder]:
     return offered
 
 
+def checkpoint_to_init_from(name: str) -> Folder | None:
+    """The newest whole checkpoint at `name`, or None if it holds none of ours."""
+    if name.endswith(WEIGHT_FILES) and not Path(name).is_dir():
+        return None
+    candidates = [one for one in candidates_in(Folder(name)) if MANIFEST in one.names()]
+    for checkpoint in candidates:
+        try:
+            check_listing(checkpoint, read_manifest(checkpoint).files)
+            return checkpoint
+        except Torn as torn:
+            warn(f"Skipping the torn checkpoint {checkpoint}: {torn}.")
+    if candidates:
+        raise InputError(f"train.init_from={name} holds no whole checkpoint.")
+    return None
+
+
 def find_damage(
     checkpoint: Folder, config: JobConfig, placement: Placement, read_all: bool = False
 ) -> str | None:
@@ -84,6 +105,8 @@ def find_damage(
 def is_finished(manifest: Manifest, config: JobConfig) -> bool:
     """Whether a run from this checkpoint would only evaluate."""
     train, position = config.train, manifest.position
+    if manifest.curve and manifest.curve.first_to_reach(train.stop_at):
+        return True
     if train.steps:
         return position.step >= train.steps
     return position.batches >= train.epochs * manifest.steps_per_epoch

@@ -9,7 +9,14 @@ from contextlib import contextmanager, suppress
 from itertools import count
 
 from harness.checkpoint.manifest import MANIFEST, Manifest
-from harness.checkpoint.storage import ABANDONED, Folder, StepFolder, step_folders, step_name
+from harness.checkpoint.storage import (
+    ABANDONED,
+    Folder,
+    StepFolder,
+    step_folders,
+    step_name,
+    steps_in,
+)
 from harness.checkpoint.transfer import StorageError, in_parallel
 
 _WHY_ABANDONED = (
@@ -18,13 +25,24 @@ _WHY_ABANDONED = (
 
 
 def to_prune(
-    folders: Sequence[StepFolder], newest: Folder, step: int, keep: int, torn: Collection[Folder]
+    folders: Sequence[StepFolder],
+    newest: Folder,
+    step: int,
+    keep: int,
+    torn: Collection[Folder],
+    bests: Collection[int] = (),
 ) -> list[Folder]:
-    """What may go once `newest` is committed at `step`. `folders` are newest first."""
+    """What may go once `newest` is committed at `step`. `folders` are newest first.
+
+    `bests` are the steps that scored better than all before them. Whichever of the newest `keep`
+    a run goes on from, its best must still be there, and that takes at most one more.
+    """
     earlier = [one for one in folders if one.step <= step and one.folder != newest]
     useless = [one for one in earlier if one.leftover or (one.committed and one.folder in torn)]
     line = [one for one in earlier if one.committed and not one.abandoned and one not in useless]
-    return [one.folder for one in useless + line[keep - 1 :]]
+    oldest_kept = min((one.step for one in line[: keep - 1]), default=step)
+    best = max((at for at in bests if at <= oldest_kept), default=None)
+    return [one.folder for one in useless + [one for one in line[keep - 1 :] if one.step != best]]
 
 
 def to_abandon(folders: Sequence[StepFolder], start: Folder | None) -> list[Folder]:
@@ -98,9 +116,22 @@ class History:
             elif MANIFEST not in draft.names():
                 draft.remove()
 
-    def prune(self, newest: Folder, step: int, keep: int) -> None:
+    def ends_with(self, checkpoint: Folder | None) -> bool:
+        return next(iter(steps_in(self.checkpoints).values()), None) == checkpoint
+
+    def prune(
+        self,
+        newest: Folder,
+        step: int,
+        keep: int,
+        bests: Collection[int] = (),
+        replaced: Folder | None = None,
+    ) -> None:
+        """`replaced` is an earlier save of the same weights."""
+        useless = self._torn | ({replaced} if replaced else set())
         with self.cleaning_up():
-            for folder in to_prune(step_folders(self.checkpoints), newest, step, keep, self._torn):
+            folders = step_folders(self.checkpoints)
+            for folder in to_prune(folders, newest, step, keep, useless, bests):
                 with self.cleaning_up():
                     self._discard(folder)
             if self._scratch.local:

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
+from harness.checkpoint.curve import LearningCurve
 from harness.config.job import JobConfig
 
 FORMAT = 1
@@ -52,6 +53,7 @@ class Manifest(_Record):
     files: list[File]
     # The fingerprint of the files that it was trained on, if it was trained on files.
     data: str | None = None
+    curve: LearningCurve | None = None
 
     def sealed(self) -> bytes:
         """The file's contents, with their checksum."""

@@ -11,13 +11,14 @@ from harness.config.schema import CommandConfig, Text
 from harness.console import say
 from harness.errors import ConfigError
 from harness.result import Result
-from harness.training.export.source import choose_checkpoint, load_spec
+from harness.training.export.source import choose_best, choose_checkpoint, load_spec
 from harness.units import format_bytes
 
 
 class ExportConfig(CommandConfig):
     checkpoint: Text | None
     trust: Text | None
+    best: bool = False
 
     @model_validator(mode="after")
     def _spares_a_run(self) -> "ExportConfig":
@@ -40,10 +41,13 @@ def execute(config: ExportConfig, result: Result) -> None:
     if config.checkpoint is None:
         raise ConfigError("Say what to export: checkpoint=DIR, a run's folder or one checkpoint.")
     result.claim()
-    folder, manifest = choose_checkpoint(config.checkpoint)
+    folder, manifest = (choose_best if config.best else choose_checkpoint)(config.checkpoint)
     spec = load_spec(folder, manifest, config.trust)
     step = manifest.position.step
     say(f"Exporting {spec.name} at step {step}, from {folder}.")
+    bests = manifest.curve.bests(saved=True) if manifest.curve else []
+    if bests and bests[-1].step != step:
+        say(f"Step {bests[-1].step} scored best. To export that one, add best=true.")
     # Only now, so that a mistyped path does not wait for torch to be imported.
     try:
         from harness.training.export.onnx_file import export

@@ -92,6 +92,10 @@ class RecipeSpec(Section):
         """
         return {}
 
+    def find_weights(self, name: str, say: Callable[[str], None]) -> Path | None:
+        """This host's file for a `train.init_from` that is no checkpoint of the harness's."""
+        return None
+
     def identity(self) -> dict[str, Any]:
         """The keys that a checkpoint must agree on to be this model's."""
         return self.model_dump(mode="json", by_alias=True, include={"target", "model"})
@@ -127,7 +131,8 @@ class JobConfig(CommandConfig):
             return {}
         # What a resumed run already holds there is counted as used, not as free.
         held = len(list(Path(root, "checkpoints").glob("step-*")))
-        return {Path(root): checkpoint_bytes * max(1, self.train.checkpoint_keep + 1 - held)}
+        best = bool(self.train.eval_every) or self.train.stop_at is not None
+        return {Path(root): checkpoint_bytes * max(1, self.train.checkpoint_keep + best + 1 - held)}
 
     @field_validator("recipe", mode="before")
     @classmethod

@@ -109,6 +109,9 @@ class TrainConfig(Section):
     profile_steps: Count
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     eps: Annotated[float, Field(gt=0)] = 1e-8
+    eval_every: Count | None = None
+    stop_at: float | None = None
+    init_from: Text | None = None
 
     def global_batch(self, devices: int) -> int:
         """The user's batch as it is, or the recipe's rounded up to a multiple of the devices."""

@@ -15,6 +15,8 @@ class RunMetrics:
         self._devices = devices
         self._values: dict[str, Any] = {}
         self._losses = array("d")
+        self._evaluations: list[dict[str, Any]] = []
+        self._curve_summary: dict[str, Any] = {}
         self._timed_steps = self._timed_samples = 0
         self._timed_s = 0.0
         self._script: ScriptMetrics | None = None
@@ -25,6 +27,10 @@ class RunMetrics:
                 # After a restart, the steps since the checkpoint run again.
                 first = self._values.setdefault("resumed_from_step", event.done)
                 del self._losses[max(0, event.done - first) :]
+                self._evaluations, self._curve_summary = [], {}
+            case events.Evaluated():
+                self._evaluations += event.points
+                self._curve_summary = event.summary
             case events.StepDone():
                 self._values.setdefault("first_step_s", time.monotonic() - self._started)
                 self._losses.append(event.loss)
@@ -54,6 +60,8 @@ class RunMetrics:
         metrics = dict(self._values)
         if self._script:
             return self._script.metrics(metrics)
+        if self._evaluations:
+            metrics |= {"evaluations": list(self._evaluations), **self._curve_summary}
         if self._losses:
             metrics |= {"steps": len(self._losses), **thinned(self._losses)}
         if self._timed_steps:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from harness.checkpoint.choice import (
     changed_course,
+    checkpoint_to_init_from,
     find_damage,
     is_finished,
     offered_checkpoints,
@@ -124,9 +125,28 @@ def _start_from_first_whole(job: Job, candidates: list[Folder], peers: Peers) ->
         return replace(job, resume=checkpoint.url, fallbacks=fallbacks, torn=tuple(torn))
     if config.train.resume not in (None, "auto"):
         raise InputError(f"train.resume={config.train.resume} holds no whole checkpoint.")
+    job = _with_first_weights(job, peers)
     with peers.together():
         _take_over(job, None, torn)
     return replace(job, resume=None, fallbacks=(), torn=tuple(torn))
+
+
+def _with_first_weights(job: Job, peers: Peers) -> Job:
+    """Only a job that starts at step 0 looks for them, so a resume does not need them to exist."""
+    name, recipe = job.config.train.init_from, job.config.recipe
+    if not name or not recipe or job.init_checkpoint or job.init_file:
+        return job
+    with peers.together():
+        checkpoint = checkpoint_to_init_from(name) if job.placement.host_index == 0 else None
+    if url := peers.share("init-from", str(checkpoint or "")):
+        return replace(job, init_checkpoint=url)
+    with peers.together():
+        if not (file := recipe.find_weights(name, say)):
+            raise InputError(
+                f"train.init_from={name} holds no checkpoint. Give a run's folder, its "
+                "checkpoints/, or one step's folder."
+            )
+    return replace(job, init_file=str(file))
 
 
 def _take_over(job: Job, start: Folder | None, torn: list[str]) -> None:

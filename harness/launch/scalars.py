@@ -41,6 +41,8 @@ class Scalars:
                 self._window.append(event)
                 if _is_due(self._step) or self._step == self._last_step:
                     self._write_window()
+            case events.Evaluated(summary={"target_reached": True}) if self._window:
+                self._write_window()
             case events.ScriptStarted(rank=None):
                 self._timed = None
             case events.ScriptStep():

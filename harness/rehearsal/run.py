@@ -104,6 +104,7 @@ class RehearsalPolicy(Policy):
 def _harmless(config: RehearsalConfig) -> RehearsalConfig:
     """Return a config that touches no checkpoint, port or queue of the real job."""
     train = {"steps": config.steps + _SPARE_STEPS, "checkpoint_every": None, "resume": None}
+    train |= {"eval_every": None, "stop_at": None}
     changes = {
         "train": train | {"checkpoint_root": None, "profile_from": None},
         "serve": {"self_check": True, "host": "127.0.0.1", "port": 0, "queue": None},

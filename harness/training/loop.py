@@ -15,10 +15,11 @@ from harness.errors import WrongResultError
 from harness.events import Planned, StepDone, Stopped
 from harness.runtime.compiles import CompileWatch, StepCosts
 from harness.runtime.protocol import Tensors
-from harness.training.restore import restore
+from harness.training.evaluator import CurveKeeper, Evaluator
+from harness.training.restore import restore, restore_curve
 from harness.training.save import Saver
 from harness.training.state import DeviceState
-from harness.training.task import Batch, Evaluation, Task
+from harness.training.task import Batch, Task
 
 WARMUP_STEPS = 2
 _LR, _STOP = "loop.lr", "loop.stop"
@@ -59,6 +60,13 @@ class Loop:
         self._warm_from = self._position.step + WARMUP_STEPS
         self._completed_at = time.perf_counter()
         self._timed_s = self._data_wait_s = 0.0
+        self._evaluator = Evaluator(
+            task, self._state, self._compiles, self._on_device, self._agree_to_stop
+        )
+        self._keeper = CurveKeeper(task, restore_curve(task))
+        self._reached = bool(self._keeper.reached)
+        self._counted_step = self._position.step
+        self._evaluated_step: int | None = None
 
     def run(self) -> None:
         position = self._position
@@ -66,24 +74,40 @@ class Loop:
         last = max(position.step, self._train.steps or position.step + left)
         if self._worker.leads:
             self._reporter.emit(Planned(done=position.step, last=last))
-        if last == position.step:
+        self._keeper.report()
+        # A stop may have come between a step and its evaluation.
+        if self._keeper.is_due(position.step):
+            self._evaluate_and_save(saves=False)
+        if self._reached:
+            self._worker.say("The checkpoint has met train.stop_at, so there is nothing to train.")
+        elif last == position.step:
             self._worker.say(f"The checkpoint is at step {last}, so there is nothing to train.")
         else:
             self._train_until(last)
-        if self._train.checkpoint_every and not self._stopping:
-            self._saver.save(self._position)
-        if not self._agree_to_stop() and (evaluation := self._task.evaluation()):
-            self._evaluate(evaluation)
-        if self._agree_to_stop():
-            self._reporter.emit(Stopped(outcome=self._saver.save_if_possible(self._position)))
+        self._finish()
         self._compiles.report()
         self._costs.report()
+
+    def _finish(self) -> None:
+        evaluates = self._evaluated_step != self._position.step
+        if evaluates and self._keeper.in_use and not self._agree_to_stop():
+            self._evaluate_and_save(saves=True)
+        if self._train.checkpoint_every and not self._stopping:
+            self._save()
+        if evaluates and not self._keeper.in_use and not self._agree_to_stop():
+            self._evaluate()
+        if self._agree_to_stop():
+            self._count()
+            outcome = self._saver.save_if_possible(self._position, self._keeper.curve)
+            self._reporter.emit(Stopped(outcome=outcome))
+        else:
+            self._keeper.conclude()
 
     def _train_until(self, last: int) -> None:
         every, batches = self._train.checkpoint_every, self._task.batches(self._position.batches)
         upcoming = self._next_batch(batches)
         with ExitStack() as profiling:
-            while self._position.step < last and not self._stopping:
+            while self._position.step < last and not (self._stopping or self._reached):
                 self._position = self._position.advanced()
                 step, batch = self._position.step, upcoming
                 self._reporter.at("compile" if step <= self._warm_from else "train", step)
@@ -97,14 +121,19 @@ class Loop:
                 if step < last:
                     upcoming = self._next_batch(batches)
                 saves = bool(every and step % every == 0)
+                evaluates = self._keeper.is_due(step) or (step == last and self._keeper.in_use)
                 ends_profile = step - self._train.profile_steps + 1 == self._train.profile_from
-                self._collect(keep=0 if saves or ends_profile or step <= self._warm_from else 1)
+                pauses = saves or evaluates or ends_profile
+                self._collect(keep=0 if pauses or step <= self._warm_from else 1)
                 if ends_profile:
                     profiling.close()
-                if saves:
-                    self._saver.save(self._position)
+                if evaluates:
+                    self._evaluate_and_save(saves)
+                elif saves:
+                    self._save()
+                if saves or evaluates:
                     self._agree_to_stop()
-                if saves or ends_profile:
+                if pauses:
                     self._completed_at = time.perf_counter()
             self._collect(keep=0)
         if self._worker.leads and self._timed_s:
@@ -173,31 +202,47 @@ class Loop:
                     )
                 )
 
-    def _evaluate(self, evaluation: Evaluation) -> None:
-        def score(state: Tensors, batch: Tensors) -> Tensors:
-            with torch.no_grad():
-                return {"rows": self._runtime.all_gather(evaluation.score(state, batch).float())}
-
-        compiled = self._runtime.compile(score, split=set(self._state.rows))
-        for number, host_batch in enumerate(evaluation.batches()):
-            self._reporter.at("evaluate" if number else "compile")
-            if self._agree_to_stop():
-                return
-            batch = self._on_device(host_batch)
-            rows = self._runtime.fetch(compiled(self._state.tensors, batch)["rows"])
-            self._compiles.check(batch, warming_up=number == 0)
-            if not rows.isfinite().all():
-                raise WrongResultError(
-                    "The trained model gives non-finite scores on held-out data. Lower train.lr."
-                )
-            if self._worker.leads:
-                evaluation.add(rows.numpy())
-        if self._worker.leads and (metrics := evaluation.metrics()):
+    def _evaluate(self) -> bool:
+        """Return whether the curve has a new point."""
+        metrics, step = self._evaluator.run(), self._position.step
+        self._evaluated_step = step
+        if metrics is None:
+            return False
+        if self._worker.leads and metrics:
             self._reporter.metrics(metrics, group="eval")
             shown = (
                 f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float)
             )
-            self._worker.say(f"Evaluation: {', '.join(shown)}")
+            when = f" at step {step}" if self._keeper.in_use else ""
+            self._worker.say(f"Evaluation{when}: {', '.join(shown)}")
+        if not self._keeper.in_use or self._keeper.curve.at(step):
+            return False
+        self._count()
+        self._keeper.add(step, metrics)
+        return True
+
+    def _evaluate_and_save(self, saves: bool) -> None:
+        """In this order, so that the checkpoint holds its own score, and the best one is saved."""
+        keeper, scored = self._keeper, self._evaluate()
+        if scored:
+            keeper.report()
+            self._reached = self._as_rank_0(bool(keeper.reached))
+            is_best = self._as_rank_0(keeper.curve.is_worth_saving(self._position.step))
+            saves = saves or is_best or self._reached
+        if saves and self._train.checkpoint_every:
+            self._save(again=scored)
+
+    def _as_rank_0(self, flag: bool) -> bool:
+        return self._saver.on_any_rank(flag and self._runtime.rank == 0)
+
+    def _save(self, again: bool = False) -> None:
+        self._count()
+        self._keeper.curve = self._saver.save(self._position, self._keeper.curve, again)
+        self._keeper.report()
+
+    def _count(self) -> None:
+        self._keeper.count(self._position.step - self._counted_step)
+        self._counted_step = self._position.step
 
     def _heartbeat(self) -> None:
         self._reporter.at(self._reporter.phase)

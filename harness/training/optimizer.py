@@ -12,6 +12,8 @@ from harness.runtime.protocol import Runtime, Tensors
 
 ADAGRAD_EPSILON = 1e-10
 _LOWEST_RATE = 1e-7
+# How the names of an optimiser's tensors begin, a table's too.
+STATE_PREFIXES = ("momentum.", "squares.", "steps.")
 
 
 def warmup_and_decay(train: TrainConfig, step: int) -> float:

@@ -1,20 +1,23 @@
 """Reading a checkpoint's tensors, on any number of devices."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from harness.checkpoint.choice import TornCheckpoint
-from harness.checkpoint.manifest import File, Position, differences
+from harness.checkpoint.curve import LearningCurve
+from harness.checkpoint.manifest import File, Position, config_differences, differences, identity_of
 from harness.checkpoint.storage import Folder, Torn, read_file, read_manifest
 from harness.checkpoint.transfer import FILES_AT_ONCE, in_parallel
 from harness.errors import InputError
 from harness.runtime.protocol import Tensors
+from harness.training.optimizer import STATE_PREFIXES
 from harness.training.task import InitialState, Rows, Task
 
 
@@ -105,9 +108,8 @@ def restore(task: Task) -> tuple[InitialState, Position]:
     """The state to start from: the checkpoint's if the job has one, else the task's own."""
     initial = task.initial_state()
     if not task.worker.job.resume:
-        return initial, Position()
-    reporter = task.worker.reporter
-    checkpoint = Checkpoint(Folder(task.worker.job.resume, lambda: reporter.at(reporter.phase)))
+        return _with_first_weights(task, initial), Position()
+    checkpoint = _open(task, task.worker.job.resume)
     manifest = checkpoint.manifest
     saved, wanted = manifest.tensors, describe(initial)
     if bool(manifest.config["train"].get("momentum")) != bool(task.config.train.momentum):
@@ -116,14 +118,72 @@ def restore(task: Task) -> tuple[InitialState, Position]:
         saved, wanted = ({n: t for n, t in x.items() if n not in turned} for x in (saved, wanted))
     if different := differences(saved, wanted):
         raise InputError(f"{checkpoint.folder} is from another model: {'; '.join(different[:8])}.")
-    whole = {name: tensor for name, tensor in checkpoint.whole().items() if name in saved}
-    rows = {
-        name: replace(item, initial=SavedRows(checkpoint, name))
-        for name, item in initial.items()
-        if isinstance(item, Rows) and name in saved
-    }
     # With another batch size, go on from the batch that holds the next sample.
     epoch, taken = divmod(manifest.position.batches, manifest.steps_per_epoch)
     within = min(taken * manifest.global_batch // task.worker.global_batch, task.steps_per_epoch)
     position = Position(step=manifest.position.step, batches=epoch * task.steps_per_epoch + within)
-    return {**initial, **whole, **rows}, position
+    return _filled(initial, checkpoint, saved), position
+
+
+def restore_curve(task: Task) -> LearningCurve:
+    if not task.worker.job.resume:
+        return LearningCurve()
+    manifest = _open(task, task.worker.job.resume).manifest
+    samples = manifest.position.batches * manifest.global_batch
+    return manifest.curve or LearningCurve(samples=samples, seconds=None)
+
+
+def _with_first_weights(task: Task, initial: InitialState) -> InitialState:
+    """Apply `train.init_from`. The optimiser's state stays new."""
+    job = task.worker.job
+    if job.init_file:
+        weights = task.read_weights(Path(job.init_file))
+        names = _names_to_take(task, str(job.config.train.init_from), describe(weights), initial)
+        return {**initial, **{name: weights[name] for name in names}}
+    if not job.init_checkpoint:
+        return initial
+    checkpoint = _open(task, job.init_checkpoint)
+    manifest = checkpoint.manifest
+    saved, wanted = ({"recipe": x["recipe"]} for x in (manifest.identity, identity_of(job.config)))
+    different = config_differences(saved, wanted, job.config)
+    of_head = tuple(f"recipe.{key} is " for key in task.head_keys)
+    if others := [line for line in different if not line.startswith(of_head)]:
+        raise InputError(f"{checkpoint.folder} is from another model: {'; '.join(others[:8])}.")
+    source = str(checkpoint.folder)
+    names = _names_to_take(task, source, manifest.tensors, initial, new_head=bool(different))
+    return _filled(initial, checkpoint, names)
+
+
+def _names_to_take(
+    task: Task, source: str, offered: dict[str, str], initial: InitialState, new_head: bool = False
+) -> list[str]:
+    wanted = describe(initial)
+    new_head = new_head or any(offered.get(name) != wanted[name] for name in task.head)
+    offered, wanted = (
+        {
+            name: kind
+            for name, kind in tensors.items()
+            if not name.startswith(STATE_PREFIXES) and not (new_head and name in task.head)
+        }
+        for tensors in (offered, wanted)
+    )
+    if different := differences(offered, wanted):
+        raise InputError(f"{source} is from another model: {'; '.join(different[:4])}.")
+    head = f", with a new {' and '.join(task.head)} for other classes" if new_head else ""
+    task.worker.say(f"Starting from the weights of {source}{head}.")
+    return list(wanted)
+
+
+def _open(task: Task, url: str) -> Checkpoint:
+    reporter = task.worker.reporter
+    return Checkpoint(Folder(url, lambda: reporter.at(reporter.phase)))
+
+
+def _filled(initial: InitialState, checkpoint: Checkpoint, names: Collection[str]) -> InitialState:
+    whole = {name: tensor for name, tensor in checkpoint.whole().items() if name in names}
+    rows = {
+        name: replace(item, initial=SavedRows(checkpoint, name))
+        for name, item in initial.items()
+        if isinstance(item, Rows) and name in names
+    }
+    return {**initial, **whole, **rows}

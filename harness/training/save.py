@@ -10,12 +10,13 @@ import safetensors.torch
 import torch
 from pydantic import TypeAdapter
 
+from harness.checkpoint.curve import LearningCurve
 from harness.checkpoint.history import History
 from harness.checkpoint.manifest import FORMAT, File, Manifest, Position, identity_of
 from harness.checkpoint.storage import Folder, root_of, step_name
 from harness.checkpoint.transfer import FILES_AT_ONCE, StorageError, in_parallel
 from harness.errors import WorkerError
-from harness.redact import redact_json
+from harness.redact import redact, redact_json
 from harness.runtime.protocol import PeerLost, Tensors
 from harness.training.restore import describe
 from harness.training.state import DeviceState
@@ -42,24 +43,38 @@ class Saver:
         self.on_any_rank(False)
         state.compile_fetches()
 
-    def save_if_possible(self, position: Position) -> str:
+    def save_if_possible(self, position: Position, curve: LearningCurve | None = None) -> str:
         """What became of the training, as a sentence."""
         if not self._job.can_save:
             return "Nothing was saved, because the hosts share no storage."
-        self.save(position)
+        self.save(position, curve)
         return f"Step {position.step} is saved in {self._latest}. Go on with train.resume=auto."
 
-    def save(self, position: Position) -> None:
-        if self._is_saved(position.step):
-            return
+    def save(
+        self, position: Position, curve: LearningCurve | None = None, again: bool = False
+    ) -> LearningCurve:
+        """Return the curve as it was saved.
+
+        `again` replaces a checkpoint of this step, which lacks its evaluation, if it is the newest.
+        """
+        curve = curve or LearningCurve()
+        replaced = self._latest if self._is_saved(position.step) else None
+        if replaced and not again:
+            return curve
         self._reporter.at("checkpoint")
         history, step, draft = self._history, position.step, None
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
             try:
+                if replaced and not self.on_any_rank(
+                    bool(self._on_rank_0(pool, lambda: history.ends_with(replaced)))
+                ):
+                    return curve
                 number = self._sum(self._on_rank_0(pool, lambda: history.make_room(step)) or 0)
                 draft = history.draft(step_name(step, number))
+                saved = history.checkpoints / draft.name
+                curve = curve.saved_in(saved.path if saved.local else redact(saved.url), step)
                 files = self._write_own_files(pool, draft)
-                self._on_rank_0(pool, lambda: self._commit(draft, files, position))
+                self._on_rank_0(pool, lambda: self._commit(draft, files, position, curve))
             except StorageError as error:
                 if draft:
                     history.give_up(draft)
@@ -68,9 +83,11 @@ class Saver:
                     f"The checkpoint of step {step} could not be written. {error.message} {kept}. "
                     "Then go on with train.resume=auto."
                 ) from error
-            self._latest = saved = history.checkpoints / draft.name
+            self._latest = saved
             keep = self._task.config.train.checkpoint_keep
-            self._on_rank_0(pool, lambda: history.prune(saved, step, keep))
+            bests = [point.step for point in curve.bests(saved=True)]
+            self._on_rank_0(pool, lambda: history.prune(saved, step, keep, bests, replaced))
+        return curve
 
     def on_any_rank(self, flag: bool) -> bool:
         return bool(self._sum(int(flag)))
@@ -148,7 +165,9 @@ class Saver:
                 span = {"tensor": name, "start": start, "stop": start + len(piece)}
                 yield {name: piece}, {"name": f"rows-{number}-{start:010d}.safetensors", **span}
 
-    def _commit(self, draft: Folder, own_files: list[File], position: Position) -> None:
+    def _commit(
+        self, draft: Folder, own_files: list[File], position: Position, curve: LearningCurve
+    ) -> None:
         lists = [f"rank-{rank}.json" for rank in range(1, self._runtime.ranks)]
         try:
             others = [
@@ -170,6 +189,7 @@ class Saver:
             tensors=describe(held),
             files=own_files + others,
             data=self._job.data,
+            curve=curve,
         )
         self._history.commit(draft, manifest)
 

@@ -1,9 +1,11 @@
 """What a training recipe gives the loop: its state, its data, a step and an evaluation."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,6 +37,11 @@ InitialState = dict[str, Tensor | Rows]
 
 
 class Evaluation(ABC):
+    # The metric that ranks checkpoints and that `train.stop_at` watches, and its possible values.
+    main_score: str | None = None
+    lower_is_better: bool = False
+    score_range: tuple[float, float] = (-math.inf, math.inf)
+
     @abstractmethod
     def batches(self) -> Iterable[Batch]:
         """One pass, with as many batches on every rank, all of one shape."""
@@ -53,6 +60,10 @@ class Evaluation(ABC):
 
 class Task(ABC):
     steps_per_epoch: int
+    # The tensors that `train.init_from` leaves new if they were trained for other labels, and the
+    # keys of the spec's `identity` that say which labels.
+    head: tuple[str, ...] = ()
+    head_keys: tuple[str, ...] = ()
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
@@ -84,4 +95,9 @@ class Task(ABC):
         return nullcontext() if exact else self.runtime.autocast()
 
     def evaluation(self) -> Evaluation | None:
+        """A new one for each pass. Its `score` must be the same program every time."""
         return None
+
+    def read_weights(self, file: Path) -> Tensors:
+        """The tensors of the file that the spec's `find_weights` returned, by the state's names."""
+        raise NotImplementedError(f"{type(self).__name__} must read what its spec finds.")

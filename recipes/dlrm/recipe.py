@@ -74,6 +74,8 @@ class Dlrm(Task):
 
 
 class DlrmEvaluation(Evaluation):
+    main_score, score_range = "auc", (0, 1)
+
     def __init__(self, task: Dlrm) -> None:
         self._task = task
         self._scores = ClickScores()

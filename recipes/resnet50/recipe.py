@@ -1,6 +1,7 @@
 """ResNet50 as a task of the training loop."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from harness.training.task import Batch, Evaluation, InitialState, Task
 from recipes.resnet50.data import FakeImages, FolderImages
 from recipes.resnet50.model import Network, normalised
 from recipes.resnet50.spec import ResNetSpec
+from recipes.resnet50.weights_file import read_weights
 
 
 def main(worker: Worker) -> None:
@@ -27,6 +29,9 @@ def main(worker: Worker) -> None:
 
 
 class ResNet50(Task):
+    head = ("fc.weight", "fc.bias")
+    head_keys = ("model.classes", "class_names")
+
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         assert isinstance(self.config.recipe, ResNetSpec)
@@ -40,6 +45,9 @@ class ResNet50(Task):
         weights = self.network.initial_weights(self.config.seed, self.spec.zero_init_residual)
         statistics = {name: weights.pop(name) for name in self.network.statistics}
         return {**self._optimizer.initial_state(weights), **statistics}
+
+    def read_weights(self, file: Path) -> Tensors:
+        return read_weights(file)
 
     def batches(self, start: int) -> Iterator[Batch]:
         return self.data.training(start)
@@ -74,6 +82,8 @@ class ResNet50(Task):
 
 
 class ResNetEvaluation(Evaluation):
+    main_score, score_range = "top1", (0, 1)
+
     def __init__(self, task: ResNet50) -> None:
         self._task = task
         self._top1 = self._top5 = self._samples = 0

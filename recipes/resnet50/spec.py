@@ -1,6 +1,8 @@
 """ResNet50's keys and needs."""
 
+from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -81,6 +83,12 @@ class ResNetSpec(RecipeSpec):
     @property
     def classes(self) -> int:
         return self.model.classes or len(self.class_names) or FAKE_CLASSES
+
+    def find_weights(self, name: str, say: Callable[[str], None]) -> Path:
+        # The hub's client is slow to import, and most runs do not need it.
+        from recipes.resnet50.weights_source import find_weights
+
+        return find_weights(name, say)
 
     def identity(self) -> dict[str, Any]:
         """Include the class names, since weights mean something else once labels have moved."""

@@ -1,11 +1,13 @@
 """ResNet50 on one CPU device, beside the way that PyTorch/XLA's ImageNet example runs it.
 
-    .venv/bin/python tools/bench/resnet50.py [--batch 8] [--size 224] [--steps 5]
+    .venv/bin/python tools/bench/resnet50.py [--batch 8] [--size 224] [--steps 10] [--step-only]
 
 The baseline is torchvision's model under stock `xmp.spawn`, traced at every step, with
 `torch.optim.SGD` and `MpDeviceLoader`. All runs train on the example's all-zero batch. Steady state
 is from the start of the process to the end of the last step that compiles, and ours includes the
 preflight and its probe.
+
+`--step-only --size 128` gives only the step against upstream's way, in about two minutes.
 """
 
 import argparse
@@ -85,6 +87,7 @@ def measure_ours(folder: Path, options: argparse.Namespace, backend: str) -> dic
     run(
         *("-m", "harness", "recipe=resnet50", "recipe.data.fake=zeros", f"output={output}"),
         f"runtime.backend={backend}",
+        f"preflight.probe={not options.step_only}",
         f"recipe.data.size={options.size}",
         f"train.batch_size={options.batch}",
         f"train.steps={options.steps + 2}",
@@ -98,7 +101,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--size", type=int, default=224)
-    parser.add_argument("--steps", type=int, default=5, help="how many are timed")
+    parser.add_argument("--steps", type=int, default=10, help="how many are timed")
+    parser.add_argument("--step-only", action="store_true", help="no eager run and no probe")
     parser.add_argument("--baseline", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.baseline:
@@ -107,20 +111,28 @@ def main() -> None:
         xmp.spawn(baseline_rank, args=(options,))
         return
     with tempfile.TemporaryDirectory() as name:
-        ours, eager = (measure_ours(Path(name), options, backend) for backend in ("xla", "eager"))
-        stock = measure_baseline(Path(name))
+        ours, stock = measure_ours(Path(name), options, "xla"), measure_baseline(Path(name))
+        rows = [("a step", "step_ms", "ms", stock, "upstream's way", "1 or more")]
+        if not options.step_only:
+            eager = measure_ours(Path(name), options, "eager")
+            rows = [
+                ("steady state", "first_step_s", "s", stock, "upstream's way", "1.5 or more"),
+                *rows,
+                ("a step", "step_ms", "ms", eager, "eager PyTorch", "none"),
+            ]
 
-    print(f"Batch {options.batch} at {options.size} pixels. The ratio is baseline over ours.\n")
+    print(
+        f"{options.steps} steps of batch {options.batch} at {options.size} pixels. The ratio is "
+        "baseline over ours.\n"
+    )
     print("| Work | Ours | Baseline | Ratio | Target |\n|---|---|---|---|---|")
-    for work, key, unit, baseline, name, target in (
-        ("steady state", "first_step_s", "s", stock, "upstream's way", "1.5 or more"),
-        ("a step", "step_ms", "ms", stock, "upstream's way", "1 or more"),
-        ("a step", "step_ms", "ms", eager, "eager PyTorch", "none"),
-    ):
+    for work, key, unit, baseline, name, target in rows:
         print(
             f"| {work} | {ours[key]:,.1f} {unit} | {baseline[key]:,.1f} {unit} ({name}) "
             f"| {baseline[key] / ours[key]:.2f} | {target} |"
         )
+    if options.step_only:
+        return
     print(
         f"| compiles | {ours['compiles']} (one is the evaluation) | {stock['compiles']} "
         f"(training alone) | {stock['compiles'] / ours['compiles']:.2f} | none |"

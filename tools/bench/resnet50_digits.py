@@ -1,10 +1,13 @@
 """ResNet50 learns real images: scikit-learn's 1,797 UCI digits, as an image folder, on XLA.
 
-    .venv/bin/python tools/bench/resnet50_digits.py [key=value ...]
+    .venv/bin/python tools/bench/resnet50_digits.py [--fine-tune] [key=value ...]
 
 The harness holds out a fifth of each class. The baseline is logistic regression on the same split.
+`--fine-tune` starts from timm's ImageNet weights, which it downloads (100 MB), after checking that
+they give the logits of torchvision's model.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -14,12 +17,13 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, load_sample_images
 from sklearn.linear_model import LogisticRegression
 
 from recipes.resnet50.images.listing import ImageList, list_images
 
-TARGET = 0.85
+TARGET, FINE_TUNED_TARGET, LOGIT_TOLERANCE = 0.85, 0.95, 1e-4
+PRETRAINED = "timm/resnet50.a1_in1k"
 KEYS = (
     "recipe=resnet50",
     "recipe.data.size=32",
@@ -33,6 +37,36 @@ KEYS = (
     "train.decay_start=20",
     "train.decay_steps=40",
 )
+FINE_TUNING = (
+    f"train.init_from={PRETRAINED}",
+    "recipe.data.size=64",
+    "train.optimizer=adamw",
+    "train.lr=0.001",
+    "train.eval_every=20",
+)
+
+
+def logit_difference() -> float:
+    """Between what `train.init_from` loads and torchvision's model, on two photographs."""
+    import torch
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+    from torchvision import models
+
+    from recipes.resnet50.model import Network, normalised
+    from recipes.resnet50.weights_file import read_weights
+    from recipes.resnet50.weights_source import find_weights
+
+    photos = [Image.fromarray(photo).resize((224, 224)) for photo in load_sample_images().images]
+    stock = models.resnet50().eval()
+    stock.load_state_dict(load_file(hf_hub_download(PRETRAINED, "model.safetensors")))
+    prepare = models.ResNet50_Weights.DEFAULT.transforms(resize_size=224)
+    weights = read_weights(find_weights(PRETRAINED, print))
+    with torch.no_grad():
+        ours = Network([3, 4, 6, 3], 1000).logits(
+            weights, normalised(torch.tensor(np.stack(photos)))
+        )
+        return float((ours - stock(torch.stack([prepare(one) for one in photos]))).abs().max())
 
 
 def write_digits(folder: Path) -> None:
@@ -54,10 +88,20 @@ def linear_accuracy(folder: Path) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fine-tune", action="store_true")
+    parser.add_argument("keys", nargs="*")
+    options = parser.parse_args()
+    target, job = (FINE_TUNED_TARGET, KEYS + FINE_TUNING) if options.fine_tune else (TARGET, KEYS)
+    if options.fine_tune:
+        difference = logit_difference()
+        print(f"The logits of {PRETRAINED} differ from torchvision's by {difference:.1e}.\n")
+        if not difference <= LOGIT_TOLERANCE:
+            sys.exit(f"That is more than {LOGIT_TOLERANCE:g}.")
     with tempfile.TemporaryDirectory() as name:
         folder, output = Path(name, "digits"), Path(name, "run")
         write_digits(folder)
-        keys = [*KEYS, f"recipe.data.path={folder}", f"output={output}", *sys.argv[1:]]
+        keys = [*job, f"recipe.data.path={folder}", f"output={output}", *options.keys]
         started = time.perf_counter()
         subprocess.run([sys.executable, "-m", "harness", *keys], stdout=sys.stderr, check=True)
         seconds = time.perf_counter() - started
@@ -69,9 +113,9 @@ def main() -> None:
     print(
         f"| top-1 on {metrics['eval_samples']} held-out digits, after {metrics['steps']} steps "
         f"({seconds:.0f} s in all) | {top1:.1%} | {linear:.1%} (logistic regression) "
-        f"| {top1 / linear:.2f} | {TARGET:.0%} or more |"
+        f"| {top1 / linear:.2f} | {target:.0%} or more |"
     )
-    sys.exit(0 if top1 >= TARGET else f"{top1:.1%} is below the target.")
+    sys.exit(0 if top1 >= target else f"{top1:.1%} is below the target.")
 
 
 if __name__ == "__main__":

@@ -96,6 +96,15 @@ class Source:
                 _fetch(self.repository, self.revision, CONFIG)
         return self.folder
 
+    def download_weights(self, say: Callable[[str], None]) -> Path:
+        """Return the weight file of a small model of the hub's that takes no text."""
+        if here := _present(self.folder, ENTRY_FILES):
+            return self.folder / here[0]
+        say(f"Downloading {self.repository} to {self.folder}.")
+        size = partial(_size, str(self.repository), self.folder.name)
+        with _explained(str(self.repository)):
+            return self._fetch(entry_file(self.repository, lambda name: size(name) is not None))
+
     def _fetch(self, name: str) -> Path:
         """Download a file at the commit of config.json, so that all are of one version."""
         return _fetch(str(self.repository), self.folder.name, name)

@@ -2,9 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
+
+from fsspec.core import split_protocol
 
 from harness.checkpoint.manifest import MANIFEST, Manifest
 from harness.checkpoint.storage import (
@@ -13,6 +16,7 @@ from harness.checkpoint.storage import (
     candidates_in,
     check_contents,
     read_manifest,
+    step_name,
 )
 from harness.config.compose import validate
 from harness.config.job import RecipeSpec
@@ -56,6 +60,37 @@ def choose_checkpoint(url: str) -> tuple[Folder, Manifest]:
         f"{folder} holds no checkpoint. A run of DLRM or ResNet50 saves them only when "
         "train.checkpoint_every is set: train again with train.checkpoint_every=1000, which saves "
         "the last step too."
+    )
+
+
+def choose_best(url: str) -> tuple[Folder, Manifest]:
+    """Return the checkpoint that scored best, by the evaluations that the newest one lists."""
+    newest, manifest = choose_checkpoint(url)
+    curve = manifest.curve
+    if not curve or not (bests := curve.bests(saved=True)):
+        raise InputError(
+            f"{newest} lists no saved step that was evaluated, so none is the best. Train with "
+            "train.eval_every and train.checkpoint_every, or leave out best=true."
+        )
+    line = candidates_in(Folder(url))
+    for point in reversed(bests):
+        # The run's folder may have moved, or have gone on from another run's.
+        places = [one for one in line if one.name.partition(".")[0] == step_name(point.step)]
+        # A manifest must not send us to another kind of storage than the user named.
+        saved = str(point.checkpoint)
+        if "::" not in saved and split_protocol(saved)[0] in (None, split_protocol(url)[0]):
+            places.append(Folder(saved))
+        for checkpoint in places:
+            with suppress(Torn):
+                found = read_manifest(checkpoint)
+                if found.curve and found.curve.at(found.position.step) == point:
+                    check_contents(checkpoint, found.files)
+                    if point != (best := curve.bests()[-1]):
+                        warn(f"Step {best.step} scored best, but has no whole checkpoint.")
+                    return checkpoint, found
+    raise InputError(
+        f"Step {bests[-1].step} scored best, but {bests[-1].checkpoint} is gone or torn. Give the "
+        "place that it has moved to, or leave out best=true."
     )
 
 

@@ -17,11 +17,13 @@ TINY_DLRM = (
 )
 
 
-def export_here(checkpoint, output, trust=None):
+def export_here(checkpoint, output, trust=None, best=False):
     result = Result("export", output, {})
     result.open()
     try:
-        execute(Config(checkpoint=str(checkpoint), output=str(output), trust=trust), result)
+        execute(
+            Config(checkpoint=str(checkpoint), output=str(output), trust=trust, best=best), result
+        )
     finally:
         result.close()
     return result
