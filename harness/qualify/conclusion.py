@@ -7,7 +7,7 @@ from harness.console import say, warn
 from harness.errors import HarnessError
 from harness.qualify import verdicts
 from harness.qualify.config import VerdictConfig
-from harness.qualify.judge import judge
+from harness.qualify.judge import judge, newer_than
 from harness.qualify.measured import Measured
 from harness.qualify.reports.render import show, write_reports
 from harness.qualify.reports.report import Report, command_line
@@ -28,8 +28,9 @@ def record(
     rows = [*candidate.rows, *more]
     if baseline and candidate.measured.environment.devices:
         rows += judge(baseline, candidate.measured, {row.case for row in rows})
-    cases = list(dict.fromkeys(row.case for row in rows))
-    rows.sort(key=lambda row: cases.index(row.case))
+        candidate.measured.left_out |= newer_than(baseline, candidate.measured)
+    places = {case: place for place, case in enumerate(dict.fromkeys(row.case for row in rows))}
+    rows.sort(key=lambda row: places[row.case])
     report = Report(
         verdict="interrupted" if interrupted else verdicts.overall(rows),
         rows=rows,

@@ -3,43 +3,70 @@
 import json
 from collections.abc import Iterator
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
+from harness.qualify.costs import judge_costs
 from harness.qualify.measured import CaseMetrics, Environment, Measured
-from harness.qualify.noise import THRESHOLDS, shift
-from harness.qualify.verdicts import Row
+from harness.qualify.noise import MEAN_BESIDE_MEDIAN, THRESHOLDS, Shift, shift
+from harness.qualify.verdicts import NEW_BASELINE, UNMEASURED, Row
 from harness.result import Verdict
+from harness.units import plural
 
 # Near zero, a loss is compared as if it were this large.
 _SMALLEST_LOSS = 1e-3
-_UNMEASURED = "The candidate did not measure it."
-_NEW_BASELINE = "Save a new baseline to keep the gain."
+
+# By case, the baseline's metrics and the candidate's.
+Pairs = dict[str, tuple[CaseMetrics, CaseMetrics]]
 
 
 def judge(baseline: Measured, candidate: Measured, attempted: set[str]) -> list[Row]:
     """`attempted` names the cases that have rows of their own, or were left out on purpose."""
     if unlike := unlike_hardware(baseline.environment, candidate.environment):
         return [unlike]
-    rows, pairs = [], {}
+    rows, pairs = [], comparable(baseline, candidate)
     for name, ours in candidate.cases.items():
         row = partial(Row, case=name, check="baseline")
         if (theirs := baseline.cases.get(name)) is None:
-            rows.append(row(verdict="no baseline", detail="The baseline has no passing run of it."))
-        elif differences := _differences(theirs.conditions, ours.conditions):
-            rows.append(row(verdict="not comparable", detail=differences))
-        else:
-            pairs[name] = theirs, ours
-    comparisons = sum(len(a.samples.keys() & b.samples.keys()) for a, b in pairs.values())
+            if ours.since <= baseline.edition:
+                detail = "The baseline has no passing run of it."
+                rows.append(row(verdict="no baseline", detail=detail))
+        elif name not in pairs:
+            rows.append(row(verdict="not comparable", detail=_unlike(theirs, ours)))
+    comparisons = count_comparisons(pairs)
     for name, (theirs, ours) in pairs.items():
         for check, verdict, detail in _exact(theirs, ours):
             rows.append(Row(case=name, check=check, verdict=verdict, detail=detail))
+        rows += judge_costs(name, theirs, ours)
         rows += _noisy(name, theirs, ours, comparisons)
+    known = attempted | candidate.cases.keys() | candidate.left_out.keys()
     for name in baseline.cases:
-        if name not in candidate.cases and name not in attempted:
+        if name not in known:
             rows.append(
                 Row(case=name, check="run", verdict="skipped", detail="Only the baseline has it.")
             )
     return rows
+
+
+def comparable(baseline: Measured, candidate: Measured) -> Pairs:
+    return {
+        name: (theirs, ours)
+        for name, ours in candidate.cases.items()
+        if (theirs := baseline.cases.get(name)) and not _unlike(theirs, ours)
+    }
+
+
+def count_comparisons(pairs: Pairs) -> int:
+    return sum(len(theirs.samples.keys() & ours.samples.keys()) for theirs, ours in pairs.values())
+
+
+def newer_than(baseline: Measured, candidate: Measured) -> dict[str, str]:
+    """Return the cases that joined the suite after the baseline was made, each with that reason."""
+    return {
+        name: "It ran, but is newer than the baseline, so it is not compared. Save a new baseline."
+        for name, ours in candidate.cases.items()
+        if ours.since > baseline.edition and name not in baseline.cases
+    }
 
 
 def unlike_hardware(baseline: Environment, candidate: Environment) -> Row | None:
@@ -54,6 +81,16 @@ def loss_gap(wanted: list[float], found: list[float]) -> float:
     return max((abs(b - a) / max(abs(a), _SMALLEST_LOSS) for a, b in pairs), default=0.0)
 
 
+def _unlike(theirs: CaseMetrics, ours: CaseMetrics) -> str:
+    return _differences(_portable(theirs.conditions), _portable(ours.conditions))
+
+
+def _portable(conditions: dict[str, Any]) -> dict[str, Any]:
+    """A script is the same in whichever checkout it lies."""
+    entry = conditions.get("recipe.entry")
+    return conditions | ({"recipe.entry": PurePath(entry).name} if isinstance(entry, str) else {})
+
+
 def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
     """A key that only one side has comes from another version of the harness."""
     return " ".join(
@@ -64,16 +101,19 @@ def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> str:
 
 
 def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdict, str]]:
+    if theirs.revision and ours.revision:
+        moved = f"The script was at {theirs.revision}, and is at {ours.revision}."
+        yield "revision", "passed", ours.revision if ours.revision == theirs.revision else moved
     for name, before in theirs.counts.items():
         after = ours.counts.get(name)
         if after is None:
-            yield name, "skipped", _UNMEASURED
+            yield name, "skipped", UNMEASURED
         elif after == before:
             yield name, "passed", str(after)
         elif after > before:
             yield name, "regression", f"Up from {before} to {after}."
         else:
-            yield name, "improved", f"Down from {before} to {after}. {_NEW_BASELINE}"
+            yield name, "improved", f"Down from {before} to {after}. {NEW_BASELINE}"
     if theirs.cpu_fallbacks is not None and ours.cpu_fallbacks is not None:
         yield "cpu_fallbacks", *_fallbacks(set(theirs.cpu_fallbacks), set(ours.cpu_fallbacks))
     if theirs.greedy_tokens is not None:
@@ -81,9 +121,12 @@ def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdic
             yield "greedy_tokens", "passed", "The same tokens."
         else:
             yield "greedy_tokens", "wrong result", "The replies differ from the baseline's."
+    # An older harness did not record the losses of a script.
+    if not theirs.losses:
+        return
     if len(theirs.losses) != len(ours.losses):
         yield "losses", "wrong result", f"{len(ours.losses)} losses, not {len(theirs.losses)}."
-    elif ours.losses:
+    else:
         gap = loss_gap(theirs.losses, ours.losses)
         detail = f"Up to {gap:.1e} from the baseline's curve; {ours.drift:.1e} is allowed."
         yield "losses", "passed" if gap <= ours.drift else "wrong result", detail
@@ -93,33 +136,52 @@ def _fallbacks(before: set[str], after: set[str]) -> tuple[Verdict, str]:
     if new := after - before:
         return "regression", f"Now on the host's CPU: {', '.join(sorted(new))}."
     if gone := before - after:
-        return "improved", f"Now on the device: {', '.join(sorted(gone))}. {_NEW_BASELINE}"
+        return "improved", f"Now on the device: {', '.join(sorted(gone))}. {NEW_BASELINE}"
     return "passed", ", ".join(sorted(after)) or "None."
 
 
+def shifts(theirs: CaseMetrics, ours: CaseMetrics, comparisons: int) -> dict[str, Shift]:
+    """Compare each noisy metric that both sides have."""
+    shared = theirs.samples.keys() & ours.samples.keys()
+    limits = THRESHOLDS | ({"step_ms": MEAN_BESIDE_MEDIAN} if "step_ms_p50" in shared else {})
+    return {
+        name: shift(theirs.samples[name], ours.samples[name], limit, comparisons, ours.sequential)
+        for name, limit in limits.items()
+        if name in shared
+    }
+
+
 def _noisy(case: str, theirs: CaseMetrics, ours: CaseMetrics, comparisons: int) -> Iterator[Row]:
+    compared = shifts(theirs, ours, comparisons)
     for name, limits in THRESHOLDS.items():
-        if name not in theirs.samples:
+        if (found := compared.get(name)) is None:
+            if name in theirs.samples:
+                yield Row(case=case, check=name, verdict="skipped", detail=UNMEASURED)
             continue
-        if name not in ours.samples:
-            yield Row(case=case, check=name, verdict="skipped", detail=_UNMEASURED)
-            continue
-        found = shift(theirs.samples[name], ours.samples[name], limits, comparisons)
         change = found.candidate / found.baseline - 1
-        detail = f"{found.baseline:.4g} to {found.candidate:.4g} {limits.unit} ({change:+.1%}). "
-        if found.detectable is None:
-            detail += "One run on each side shows no spread: raise repeats."
-        elif found.detectable < 1:
-            detail += f"A worsening of {found.detectable:.1%} would be seen."
-        else:
-            detail += "Even a factor of 2 could be missed."
+        detail = f"{found.baseline:.4g} to {found.candidate:.4g} {limits.unit} ({change:+.1%})."
         yield Row(
             case=case,
             check=name,
             verdict=found.verdict,
-            detail=f"{detail} {_NEW_BASELINE}" if found.verdict == "improved" else detail,
+            detail=f"{detail} {_reading(found)}",
             baseline=found.baseline,
             candidate=found.candidate,
             change=change,
             detectable=found.detectable,
+            more_runs=found.more_pairs,
         )
+
+
+def _reading(found: Shift) -> str:
+    if found.detectable is None:
+        return "One run on each side shows no spread: raise repeats, or give a budget_s."
+    if found.verdict == "passed":
+        return f"A worsening of {found.ruled_out:.0%} is ruled out."
+    if found.verdict == "regression":
+        return f"The threshold is {found.detectable:.1%}."
+    if found.verdict == "improved":
+        return NEW_BASELINE
+    if found.more_pairs is None:
+        return "It varies too much for more runs to decide it: use a quieter machine."
+    return f"About {plural(found.more_pairs, 'more run')} a side would decide it."

@@ -1,5 +1,6 @@
 """What a suite measured. Written to a file, this is a baseline."""
 
+from statistics import median_low
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -12,9 +13,11 @@ COUNTS = ("compiles", "compiles_after_warmup", "graphs_per_step", "graphs")
 # They say where things are kept and how a run is watched, and change nothing that it measures.
 _INCIDENTAL = (
     "output",
+    "python",
     "preflight.",
     "watchdog.",
     "serve.",
+    "runtime.costs",
     "runtime.device",
     "runtime.execution",
     "train.checkpoint_root",
@@ -23,6 +26,16 @@ _INCIDENTAL = (
     "recipe.offload_folder",
 )
 _MOST_LOSSES = 200
+# By their names in a run's `costs`.
+_PROGRAM_COSTS = {
+    "flops": "flops",
+    "bytes": "program_bytes",
+    "collective_bytes": "collective_bytes",
+}
+# Dumping the programs adds to these.
+_RAISED_BY_DUMPS = ("compile_s", "peak_rss_mb")
+
+Amount = Annotated[int, Field(ge=0, lt=10**30)]
 
 
 class FiniteModel(BaseModel):
@@ -42,10 +55,24 @@ class CaseMetrics(FiniteModel):
     drift: float
     # A value from each run.
     samples: dict[str, Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=1)]] = {}
+    # The samples were looked at as they came, and the runs stopped when they were clear.
+    sequential: bool = False
+    # The keys of `costs.COSTS`, and how often each operation runs, as in "copy f32[1000,16]".
+    costs: dict[str, Amount] = {}
+    operations: dict[str, Amount] = {}
+    # Of a script's checkout, as `git describe` gives it.
+    revision: str | None = None
+    # The edition of the suite that added the case.
+    since: int = 1
 
     @classmethod
-    def of(cls, results: list[dict[str, Any]], drift: float) -> "CaseMetrics":
-        """`results` has the result.json of each run. Where counts differ, the worst stands."""
+    def of(
+        cls, results: list[dict[str, Any]], drift: float, costs: dict[str, Any] | None = None
+    ) -> "CaseMetrics":
+        """`results` has the result.json of each run. Where counts differ, the worst stands.
+
+        `costs` is that section of a further run's result.
+        """
         runs = [result["metrics"] for result in results]
         first, losses = runs[0], runs[0].get("losses", [])
         keys = dotted(results[0]["config"])
@@ -58,6 +85,13 @@ class CaseMetrics(FiniteModel):
         samples = {
             name: [_short(run[name]) for run in runs if run.get(name)] for name in THRESHOLDS
         }
+        if "costs" in results[0]:
+            costs = results[0]["costs"]
+            samples = {name: v for name, v in samples.items() if name not in _RAISED_BY_DUMPS}
+        costs = costs or {}
+        totals = {name: costs[key] for key, name in _PROGRAM_COSTS.items() if key in costs}
+        if peaks := [run["device_peak_bytes"] for run in runs if run.get("device_peak_bytes")]:
+            totals["device_peak_bytes"] = median_low(peaks)
         return cls(
             conditions=conditions,
             runs=len(runs),
@@ -69,6 +103,8 @@ class CaseMetrics(FiniteModel):
             losses=[*map(_short, losses[:: -(len(losses) // _MOST_LOSSES + 1)][::-1])],
             drift=drift,
             samples={name: values for name, values in samples.items() if values},
+            costs=totals,
+            operations=costs.get("operations", {}),
         )
 
 
@@ -109,6 +145,10 @@ class Measured(FiniteModel):
     environment: Environment = Environment()
     # Only those that passed.
     cases: dict[str, CaseMetrics] = {}
+    # Cases that have no part in the verdict, each with the reason as a sentence.
+    left_out: dict[str, str] = {}
+    # The highest `since` among the suite's cases.
+    edition: int = 1
 
 
 def _short(value: float) -> float:

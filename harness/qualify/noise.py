@@ -1,7 +1,8 @@
 """Whether a noisy metric has changed, given how much it varies between fresh processes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from statistics import fmean
 
 from scipy.special import stdtrit
@@ -11,6 +12,9 @@ from harness.result import Verdict
 # The chance that noise alone fails a whole suite, before the floors lower it further.
 FALSE_ALARMS = 0.01
 CONFIDENCE = 0.95
+# Sequential sampling may stop after these numbers of runs, and goes no further than the last.
+LOOKS = (3, 4, 5, 7, 10, 14, 20, 30)
+_MORE_RUNS = (1, 2, 3, 4, 5, 7, 10, 15, 20, 30, 50, 100, 200)
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Threshold:
 
 THRESHOLDS = {
     "step_ms": Threshold("ms", 0.03, 0.10),
+    "step_ms_p50": Threshold("ms", 0.03, 0.10),
     "trace_ms": Threshold("ms", 0.05, 0.15),
     "compile_s": Threshold("s", 0.10, 0.30),
     "peak_rss_mb": Threshold("MB", 0.05, 0.15),
@@ -34,7 +39,12 @@ THRESHOLDS = {
     "tokens_per_s": Threshold("tokens/s", 0.05, 0.15, higher_is_better=True),
     "matmul_gflop_s": Threshold("GFLOP/s", 0.03, 0.10, higher_is_better=True),
     "all_reduce_gb_s": Threshold("GB/s", 0.05, 0.15, higher_is_better=True),
+    "bf16_tflop_s": Threshold("TFLOP/s", 0.03, 0.10, higher_is_better=True),
+    "memory_gb_s": Threshold("GB/s", 0.03, 0.10, higher_is_better=True),
+    "interconnect_gb_s": Threshold("GB/s", 0.05, 0.15, higher_is_better=True),
 }
+# Where the median step is judged, the mean is there for stalls that come every few steps.
+MEAN_BESIDE_MEDIAN = Threshold("ms", 0.10, 0.30)
 
 
 @dataclass(frozen=True)
@@ -45,26 +55,67 @@ class Shift:
     candidate: float
     # The smallest factor, less 1, that would have counted. None with one sample on each side.
     detectable: float | None
+    # The loss that a pass rules out, as a share.
+    ruled_out: float = 0.0
+    # If it is inconclusive: the further runs that would decide it if they went as these did, of
+    # both sides and of the candidate alone. None if even very many would not.
+    more_pairs: int | None = None
+    more_runs: int | None = None
 
 
 def shift(
-    baseline: list[float], candidate: list[float], limits: Threshold, comparisons: int
+    baseline: list[float],
+    candidate: list[float],
+    limits: Threshold,
+    comparisons: int,
+    sequential: bool = False,
 ) -> Shift:
-    """Compare samples by a one-sided t-test on logarithms, with Bonferroni's correction."""
+    """Compare samples by one-sided t-tests on logarithms, with Bonferroni's correction."""
     sides = [[math.log(sample) for sample in side] for side in (baseline, candidate)]
     before, after = means = [fmean(side) for side in sides]
-    freedom = len(baseline) + len(candidate) - 2
-    if not freedom:
+    theirs, ours = len(baseline), len(candidate)
+    if theirs + ours == 2:
         return Shift("inconclusive", baseline[0], candidate[0], None)
     squares = sum((x - mean) ** 2 for side, mean in zip(sides, means, strict=True) for x in side)
-    error = math.sqrt(squares / freedom * (1 / len(baseline) + 1 / len(candidate)))
-    band = max(
-        math.log1p(limits.floor), -float(stdtrit(freedom, FALSE_ALARMS / comparisons)) * error
-    )
     worse_by = before - after if limits.higher_is_better else after - before
-    at_worst = worse_by + float(stdtrit(freedom, CONFIDENCE)) * error
-    verdict: Verdict = "inconclusive" if max(band, at_worst) > math.log1p(limits.cap) else "passed"
-    if abs(worse_by) > band:
-        verdict = "regression" if worse_by > 0 else "improved"
+    test = _Test(worse_by, squares / (theirs + ours - 2), limits, comparisons, sequential)
+    verdict, band = test.outcome(theirs, ours)
     # With very few samples the band can be too wide for a float.
-    return Shift(verdict, math.exp(before), math.exp(after), math.expm1(min(band, 20)))
+    found = Shift(verdict, math.exp(before), math.exp(after), math.expm1(min(band, 20)), limits.cap)
+    if verdict != "inconclusive":
+        return found
+    pairs = (more for more in _MORE_RUNS if test.decides(theirs + more, ours + more))
+    alone = (more for more in _MORE_RUNS if test.decides(theirs, ours + more))
+    return replace(found, more_pairs=next(pairs, None), more_runs=next(alone, None))
+
+
+@dataclass(frozen=True)
+class _Test:
+    worse_by: float
+    variance: float
+    limits: Threshold
+    comparisons: int
+    sequential: bool
+
+    def outcome(self, theirs: int, ours: int) -> tuple[Verdict, float]:
+        """Return the verdict with these numbers of runs, and the smallest change that counts."""
+        # Each look spends an equal share of both error rates. One is kept for a budget that ends
+        # between two looks.
+        looks = len(LOOKS) + 1 if self.sequential else 1
+        freedom, error = theirs + ours - 2, math.sqrt(self.variance * (1 / theirs + 1 / ours))
+        alarm = _critical(freedom, FALSE_ALARMS / self.comparisons / looks) * error
+        band = max(math.log1p(self.limits.floor), alarm)
+        if abs(self.worse_by) > band:
+            return "regression" if self.worse_by > 0 else "improved", band
+        at_worst = self.worse_by + _critical(freedom, (1 - CONFIDENCE) / looks) * error
+        # A fixed number of runs must also be enough to have shown a loss as large as the cap.
+        doubt = at_worst if self.sequential else max(band, at_worst)
+        return "inconclusive" if doubt > math.log1p(self.limits.cap) else "passed", band
+
+    def decides(self, theirs: int, ours: int) -> bool:
+        return self.outcome(theirs, ours)[0] != "inconclusive"
+
+
+@lru_cache(maxsize=4096)
+def _critical(freedom: int, level: float) -> float:
+    return -float(stdtrit(freedom, level))

@@ -9,6 +9,8 @@ from harness.result import GRAVEST_FIRST, Verdict
 
 PASSES = ("improved", "passed")
 UNDECIDED = ("skipped", "inconclusive")
+UNMEASURED = "The candidate did not measure it."
+NEW_BASELINE = "Save a new baseline to keep the gain."
 
 # The exit code, and `failure.kind` in result.json.
 _FAILURES: dict[Verdict, tuple[ExitCode, str]] = {
@@ -39,6 +41,8 @@ class Row(BaseModel):
     candidate: float | None = None
     change: float | None = None
     detectable: float | None = None
+    # Of one that is inconclusive: the further runs that would decide it, if any number would.
+    more_runs: int | None = None
 
     @property
     def name(self) -> str:

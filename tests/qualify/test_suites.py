@@ -51,7 +51,7 @@ def test_each_planted_fault_gets_its_verdict_and_hides_no_other(tmp_path):
         "traced.losses": ("passed", ""),
         "traced.trace_ms": ("inconclusive", "raise repeats"),
         "timed.losses": ("wrong result", "baseline's curve"),
-        "timed.step_ms": ("regression", "would be seen"),
+        "timed.step_ms": ("regression", "The threshold is"),
         "timed.peak_rss_mb": ("regression", "MB"),
         "all_reduce.run": ("wrong result", "all-reduce gave"),
         "slow_chip.run": ("regression", "Device 1 on host 0"),
