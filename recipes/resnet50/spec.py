@@ -12,8 +12,8 @@ from harness.config.schema import Count, Section, Text, TrainConfig
 from harness.errors import InputError
 from harness.findings import Finding
 from harness.placement import Placement
-from harness.units import plural
-from recipes.resnet50.images.listing import find_classes
+from harness.units import first_few, plural
+from recipes.resnet50.images.listing import check_layout, find_classes
 
 TPU_DEVICE_BATCH = 128
 FAKE_CLASSES = 1000
@@ -144,13 +144,20 @@ class ResNetSpec(RecipeSpec):
         if not self.data.path:
             return Finding("recipe.data", "ok", f"fake images ({self.data.fake})")
         try:
-            found = f"{len(self.class_names):,} classes of images in {self.data.path}"
+            layout = check_layout(self.data.path)
         except InputError as error:
             fix = "point recipe.data.path at an image folder, or leave it out for fake data"
             return Finding("recipe.data", "fail", error.message, "There is nothing to learn.", fix)
-        if len(self.class_names) > self.classes:
+        names = first_few(layout.classes)
+        found = f"{len(layout.classes):,} classes of images in {self.data.path} ({names})"
+        found += f". Left out: {'; '.join(layout.left_out)}" if layout.left_out else ""
+        if len(layout.classes) > self.classes:
             why = f"The model has outputs for only {self.classes}."
             return Finding("recipe.data", "fail", found, why, "leave out recipe.model.classes")
+        if layout.doubt:
+            why = f"The layout is ambiguous: {layout.doubt}, so they could be splits."
+            fix = "if they are splits, name them train and val"
+            return Finding("recipe.data", "warn", found, why, fix)
         return Finding("recipe.data", "ok", found)
 
     def _device_batch(self, config: JobConfig, placement: Placement) -> int:

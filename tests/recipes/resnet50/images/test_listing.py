@@ -4,7 +4,9 @@ import sys
 import pytest
 
 from harness.errors import InputError
+from harness.placement import Placement
 from recipes.resnet50.images.listing import check_layout, find_classes, list_images
+from tests.jobs import config_of
 from tests.support import ROOT
 
 
@@ -63,8 +65,14 @@ def test_a_class_may_be_named_like_a_split(tmp_path, classes, inside):
 
 
 def test_classes_that_could_be_splits_are_doubted(tmp_path):
-    layout = check_layout(touch(tmp_path, "a/cat/1.jpg a/dog/1.jpg b/cat/1.jpg b/dog/1.jpg"))
-    assert layout.doubt == "'a' and 'b' both have the folders cat, dog"
+    path = touch(tmp_path, "a/cat/1.jpg a/dog/1.jpg b/cat/1.jpg b/dog/1.jpg 1.jpg")
+    config = config_of("recipe=resnet50", f"recipe.data.path={path}")
+    finding = config.recipe.check(
+        config, Placement(device="cpu", reason="a test", devices=1, processes=1)
+    )[0]
+    assert finding.status == "warn"
+    assert "(a, b). Left out: 1 image directly in" in finding.found
+    assert "ambiguous: 'a' and 'b' both have the folders cat, dog" in finding.why
 
 
 def test_all_that_is_left_out_is_said(tmp_path):
