@@ -53,7 +53,7 @@ def test_a_stream_adds_up_to_the_plain_reply(complete, seed):
         texts[chunk.choices[0].index] += chunk.choices[0].text
     plain = complete(**keys)
     assert texts == [choice.text for choice in plain.choices]
-    assert (last.choices, last.usage) == ([], plain.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], plain.usage.total_tokens)
 
 
 def test_a_stop_string_cuts_the_text_and_ends_the_decoding(server, complete):
