@@ -152,18 +152,19 @@ class DlrmSpec(RecipeSpec):
         if not self.data.path:
             return [Finding("recipe.data", "ok", f"{plural(self.data.rows, 'synthetic row')}")]
         try:
-            files = criteo.find_files(self.data.path)
+            found = criteo.select_files(self.data.path)
         except InputError as error:
             fix = "point recipe.data.path at Criteo files, or leave it out for synthetic data"
             return [
                 Finding("recipe.data", "fail", error.message, "There is nothing to train on.", fix)
             ]
-        size = format_bytes(sum(file.stat().st_size for file in files))
-        return [Finding("recipe.data", "ok", f"{plural(len(files), 'Criteo file')}, {size}")]
+        return [Finding("recipe.data", "ok", str(found))]
 
     def prepare(self, config: JobConfig, say: Callable[[str], None]) -> dict[str, Any]:
         if self.data.path:
-            cache = criteo.parse(criteo.find_files(self.data.path), say)
+            found = criteo.select_files(self.data.path)
+            say(f"Found {found}.")
+            cache = criteo.parse(found.files, say)
             rows, kind = len(criteo.ParsedClicks(cache)), "Criteo rows"
         elif self.data.generator == "clicks":
             cache, rows, kind = [], self.data.rows, "synthetic clicks with a planted signal"

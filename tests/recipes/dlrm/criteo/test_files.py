@@ -4,6 +4,7 @@ import os
 import pytest
 
 from recipes.dlrm.criteo import find_files, select_files
+from tests.jobs import config_of
 from tests.recipes.dlrm.criteo.clicks import as_text, make_cells, refusal, write
 
 CELLS = make_cells(20)
@@ -42,6 +43,16 @@ def test_kaggles_folder_gives_the_labelled_file(tmp_path):
         "(train.txt). Left out: archives (dac.tar.gz); subfolders (old); "
         "files without Criteo rows (readme.txt); files without labels (test.txt)"
     )
+
+
+def test_a_run_says_its_files_and_rows_even_from_the_cache(tmp_path):
+    fill(tmp_path, "day_0.tsv", "day_1.log", "day_2.zip")
+    config = config_of("recipe=dlrm_kaggle", f"recipe.data.path={tmp_path}")
+    for _ in range(2):
+        said = []
+        assert config.recipe.prepare(config, said.append)["rows"] == 40
+        assert said[0].startswith("Found 2 Criteo files")
+        assert said[0].endswith("(day_0.tsv, day_1.log). Left out: archives (day_2.zip).")
 
 
 def test_rows_are_read_whatever_their_file_is_called(tmp_path):
