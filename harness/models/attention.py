@@ -6,6 +6,7 @@ side by side as fill a tile. A query is zero outside its own head's lanes, so on
 the queries of a group.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -75,7 +76,7 @@ def attend_with_cache(
     mixed = _attend(query.flatten(2, 3), cache, positions, span.slots[0], stride)
     mixed = mixed.view(rows, groups, queries, tokens, lanes)
     if packed > 1:
-        mixed = sum(torch.where(own, mixed, 0).split(size, -1))
+        mixed = reduce(torch.add, torch.where(own, mixed, 0).split(size, -1))
     return mixed.permute(0, 3, 1, 2, 4).reshape(count, -1), cache
 
 

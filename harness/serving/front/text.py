@@ -22,7 +22,7 @@ def token_text(tokenizer: Tokenizer, token: int) -> str:
 
 def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """Return a token's UTF-8, which may be a part of a character."""
-    text, piece = token_text(tokenizer, token), tokenizer.id_to_token(token)
+    text, piece = token_text(tokenizer, token), tokenizer.id_to_token(token) or ""
     if _REPLACEMENT not in text or _REPLACEMENT in piece:
         return text.encode()
     if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):

@@ -76,7 +76,11 @@ class Call:
         except Exception:  # it had an argument that a description cannot stand for
             return None
         changed = tensors_in(positional[:1] if result is None else result)
-        return bytes(private.graph_hash([tensor for tensor in changed if tensor.is_xla]))
+        return bytes(private.graph_hash([tensor for tensor in changed if is_on_device(tensor)]))
+
+
+def is_on_device(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "xla"
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -90,7 +94,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def describe(value: Any) -> Any:
     """Return something that can be hashed, and that keeps no tensor alive."""
     if isinstance(value, torch.Tensor):
-        return Shape(tuple(value.shape), value.dtype, value.is_xla)
+        return Shape(tuple(value.shape), value.dtype, is_on_device(value))
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, slice):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from harness.runtime.xla.rehearsal.calls import is_on_device
 from harness.runtime.xla.rehearsal.places import Place
 
 # What a user would call each read. Others hide in operations, such as a slice by a tensor.
@@ -62,18 +63,18 @@ class Origins:
         return self.of(weight) if isinstance(weight, torch.Tensor) else None
 
     def note(self, name: str, place: Place, given: list[Any], results: list[Any]) -> None:
-        on_device = [tensor for tensor in given if tensor.is_xla]
+        on_device = [tensor for tensor in given if is_on_device(tensor)]
         self._has_worked |= bool(on_device) and (name in WEIGHTED or name == "backward")
-        self._has_worked |= any(tensor.is_xla and tensor.grad_fn for tensor in results) and any(
-            isinstance(tensor, torch.nn.Parameter) for tensor in on_device
-        )
+        self._has_worked |= any(
+            is_on_device(tensor) and tensor.grad_fn for tensor in results
+        ) and any(isinstance(tensor, torch.nn.Parameter) for tensor in on_device)
         age = min((self.of(tensor).age for tensor in on_device), default=self._syncs)
         for tensor in results:
             alike = (self.of(other) for other in given if other.shape == tensor.shape)
-            shaped_at = None if tensor.is_xla else next(alike, Origin(0, place)).shaped_at
+            shaped_at = None if is_on_device(tensor) else next(alike, Origin(0, place)).shaped_at
             self._origins.setdefault(tensor, Origin(age, shaped_at))
 
     def is_mid_step(self, given: list[torch.Tensor]) -> bool:
         """An accuracy that is worked out after the sync runs a graph, but cuts none."""
-        ages = [self.of(tensor).age for tensor in given if tensor.is_xla]
+        ages = [self.of(tensor).age for tensor in given if is_on_device(tensor)]
         return self._has_worked or min(ages, default=self._syncs) == self._syncs

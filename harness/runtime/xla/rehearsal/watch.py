@@ -19,7 +19,7 @@ from harness.job import Job
 from harness.programs import dumps
 from harness.runtime.worker import Reporter
 from harness.runtime.xla import counters, private
-from harness.runtime.xla.rehearsal.calls import Call, describe, tensors_in
+from harness.runtime.xla.rehearsal.calls import Call, describe, is_on_device, tensors_in
 from harness.runtime.xla.rehearsal.habits import WARMUP_STEPS, Stall, Step, habits
 from harness.runtime.xla.rehearsal.places import Place, here
 from harness.runtime.xla.rehearsal.reads import READS, Origins
@@ -118,17 +118,17 @@ class _Watch(TorchFunctionMode):
             return function(*args, **kwargs)
         name, place = getattr(function, "__name__", "a call"), here()
         given = tensors_in([args, list(kwargs.values())])
-        on_device = [tensor for tensor in given if tensor.is_xla]
+        on_device = [tensor for tensor in given if is_on_device(tensor)]
         self._before(name, place, args, bool(on_device))
         reads = name in READS and any(private.are_pending(on_device))
         before, began = _counts(), time.perf_counter()
         result = self._named(place, name, lambda: function(*args, **kwargs))
         seconds, after = time.perf_counter() - began, _counts()
         results = tensors_in(result)
-        reads &= not any(tensor.is_xla for tensor in results)
+        reads &= not any(is_on_device(tensor) for tensor in results)
         if after != before and on_device:
             self._stalled(name, place, given, reads, before, after, seconds)
-        if any(tensor.is_xla for tensor in results) or (on_device and name == "__setitem__"):
+        if any(is_on_device(tensor) for tensor in results) or (on_device and name == "__setitem__"):
             self._record(function, name, place, args, kwargs, given, results)
         self._origins.note(name, place, given, results)
         return result
@@ -211,7 +211,9 @@ class _Watch(TorchFunctionMode):
         given: list[torch.Tensor],
         results: list[torch.Tensor],
     ) -> None:
-        sources = (self._origins.of(tensor).shaped_at for tensor in given if not tensor.is_xla)
+        sources = (
+            self._origins.of(tensor).shaped_at for tensor in given if not is_on_device(tensor)
+        )
         call = Call(
             function,
             name,
