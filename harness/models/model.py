@@ -27,7 +27,13 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def embed(model: Architecture, weights: Tensors, tokens: Tensor, positions: Tensor) -> Tensor:
+def embed(weights: Tensors, tokens: Tensor) -> Tensor:
+    """Return the tokens' own embeddings. OPT adds its positions to them, in `embed_at`."""
+    return weights["embedding"].index_select(0, tokens).float()
+
+
+def embed_at(model: Architecture, weights: Tensors, tokens: Tensor, positions: Tensor) -> Tensor:
+    """Return the first block's input."""
     return FAMILIES[model.family].embed(model, _TorchOps(model, weights), tokens, positions)
 
 

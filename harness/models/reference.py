@@ -24,7 +24,7 @@ def plain_logits(loader: Loader, tokens: list[int]) -> Tensor:
         return mixed.transpose(0, 1).flatten(1)
 
     outer = _whole(list(loader.outer()))
-    hidden = model.embed(architecture, outer, torch.tensor(tokens), positions)
+    hidden = model.embed_at(architecture, outer, torch.tensor(tokens), positions)
     for number in range(architecture.layers):
         hidden = model.block(architecture, _whole(list(loader.layer(number))), hidden, attend)
     return model.head(architecture, outer, hidden)

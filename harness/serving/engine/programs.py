@@ -60,7 +60,7 @@ class Programs:
         batch = _columns(inputs["batch"])
         drawn = inputs["chosen"].index_select(0, batch["source"].clamp(min=0)).clamp(min=0)
         tokens = torch.where(batch["source"] >= 0, drawn, batch["token"])
-        return {"hidden": model.embed(self._model, state, tokens, batch["position"])}
+        return {"hidden": model.embed_at(self._model, state, tokens, batch["position"])}
 
     def _layer(self, state: Tensors, inputs: Tensors) -> Tensors:
         return {"hidden": self._blocks(1, state, inputs["batch"], inputs["hidden"])}
