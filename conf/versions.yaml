@@ -177,7 +177,8 @@ rejected_calls:
     argument: nprocs
     position: 2
     unless: [1, null]
-    why: It raises "Unsupported nprocs".
+    certain: false
+    why: The harness ignores the count, but under plain `python` it raises "Unsupported nprocs".
     fix: Leave nprocs out, which takes every device
   - calls: [torch_xla.utils.checkpoint.checkpoint]
     argument: use_reentrant

@@ -47,8 +47,14 @@ def judge(machine):
         (XM + "if __name__ == '__main__':\n  xm.get_ordinal()", "fail", "global_ordinal()"),
         (XM + "xm.mark_stepp()", "fail", "Did you mean torch_xla.core.xla_model.mark_step?"),
         (XM + "xm.all_gather(1, group=None)", "fail", "passes group to"),
-        (SPAWN + "xmp.spawn(print, nprocs=8)", "fail", "Leave nprocs out"),
-        (SPAWN + "xmp.spawn(print, (), 4)", "fail", "nprocs=4"),
+        (SPAWN + "xmp.spawn(print, nprocs=8)", "warn", "Leave nprocs out"),
+        (SPAWN + "xmp.spawn(print, (), 4)", "warn", "nprocs=4"),
+        (XM + SPAWN + "def f(i): xm.get_ordinal()\nxmp.spawn(f)", "fail", "train.py:3"),
+        (XM + "for i in (1, 2):\n  if i: break\nxm.get_ordinal()", "fail", "train.py:4"),
+        (XM + "def f():\n  if input(): return\n  xm.get_ordinal()\nf()", "warn", "train.py:4"),
+        (XM + "def f():\n  def unused(): xm.get_ordinal()\nf()", "warn", "train.py:3"),
+        (XM + "def save(): xm.get_ordinal()\nxm.save(1, 2), {'old': save}", "warn", "train.py:2"),
+        (XM + "if __name__ == '__main__': pass\nelse: xm.get_ordinal()", "warn", "train.py:3"),
         (XM + "def unused():\n  xm.get_ordinal()", "warn", "if it runs that line"),
         (XM + "if input():\n  xm.get_ordinal()", "warn", "train.py:3"),
         ("from torch.utils.checkpoint import checkpoint as c\nc(print)", "warn", "torch_xla.utils"),
@@ -72,6 +78,13 @@ def test_a_line_that_would_fail_is_named(judge, source, status, words):
         XM + "xm.get_ordinal = lambda: 0\nxm.get_ordinal()",
         XM + "def f(xm):\n  return xm.anything\nf(1)",
         SPAWN + "xmp.spawn(print, nprocs=None), xmp.spawn(print, nprocs=1)",
+        XM + "print(xm.__file__, xm.__name__)",
+        XM + "def f():\n  if not hasattr(xm, 'get_ordinal'): return 0\n  xm.get_ordinal()\nf()",
+        XM + "setattr(xm, 'get_ordinal', int)\nxm.get_ordinal()",
+        XM + "try: xm.all_gather(1, group=None)\nexcept TypeError: xm.all_gather(1)",
+        "import sys\nsys.modules['torch_xla.old'] = sys\nfrom torch_xla.old import argv",
+        "try: from torch_xla import old\nexcept ImportError: pass\nelse: old.f()",
+        "try: from torch_xla import old\nexcept ImportError:\n  def old(): pass\nold()",
         "import sys\nsys.path.append('..')\nimport elsewhere",
     ],
 )
@@ -98,6 +111,17 @@ def test_its_own_modules_are_read_too(judge):
         "lib__b": "import lib.a\n\n" + XM + "xm.nope",
     }
     assert "lib/b.py:4" in judge("from lib import a", **modules)["recipe.imports"].found
+
+
+def test_a_call_is_followed_into_its_own_module(judge):
+    lib = XM + "def f(): xm.get_ordinal()"
+    for source in ("import lib\nlib.f()", "from lib import f\nf()"):
+        assert judge(source, lib=lib).problems == {"recipe.imports": "fail"}
+
+
+def test_its_own_module_may_stand_in_for_a_missing_one(judge):
+    source = "try: from torch_xla import old\nexcept ImportError: import old\nold.f()"
+    assert judge(source, old="def f(): pass").problems == {}
 
 
 def test_a_checkout_of_the_harness_is_no_part_of_a_script(tmp_path, monkeypatch):

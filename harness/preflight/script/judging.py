@@ -88,7 +88,7 @@ def _against_torch_xla(script: Script, facts: Facts) -> Iterator[tuple[str, Find
         return
     library = Library(facts.installed.active["torch-xla"].folder)
     for use in script.uses:
-        if use.guarded or use.name in script.patched:
+        if use.guarded or any(f"{use.name}.".startswith(f"{name}.") for name in script.patched):
             continue
         lookup = _look_up(use, library, build) if use.name.startswith("torch_xla.") else Lookup()
         sure = use.reach == Reach.SURE

@@ -42,7 +42,8 @@ class Library:
         module, *rest = name.split(".")
         while rest and self.has_module(f"{module}.{rest[0]}"):
             module += f".{rest.pop(0)}"
-        if not rest or not self.has_module(module):
+        # Every module has names such as `__file__`, which its source does not show.
+        if not rest or rest[0].startswith("__") or not self.has_module(module):
             return Lookup()
         names = self._names(module)
         if is_module or (names.complete and rest[0] not in names.bound):

@@ -13,7 +13,15 @@ _MOST_MODULES = 200
 _LARGEST_MODULE = 2 << 20
 # A script may well run from inside a checkout of one of these.
 _NEVER_OWN = ("torch", "torch_xla", "harness")
-_CAUGHT = {"ImportError", "ModuleNotFoundError", "AttributeError", "Exception", "BaseException"}
+# What a missing module, name or keyword raises.
+_CAUGHT = {
+    *("ImportError", "ModuleNotFoundError", "AttributeError", "TypeError"),
+    *("Exception", "BaseException"),
+}
+# They call the function that is their first argument.
+_LAUNCHERS = ("spawn", "launch", "notebook_launcher")
+# In place of a full name, for an import of one of the script's own modules.
+_OWN = "<own>"
 # A test of what is installed.
 _FEATURE_TEST = re.compile(r"(?i)hasattr|getattr|version|find_spec|TYPE_CHECKING")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -141,7 +149,7 @@ class _Module:
     uses: list[Use] = field(default_factory=list)
     own_imports: list[tuple[Path, Use]] = field(default_factory=list)
     patched: set[str] = field(default_factory=set)
-    # For each scope, the names that it is sure to touch.
+    # For each scope, the names that it is sure to call.
     mentions: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     _aliases: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
@@ -155,11 +163,12 @@ class _Module:
         calls = {id(node.func): node for node, _ in nodes if isinstance(node, ast.Call)}
         inner = {id(node.value) for node, _ in nodes if isinstance(node, ast.Attribute)}
         for node, where in nodes:
-            if not isinstance(node, ast.Name | ast.Attribute):
+            self.patched.update(self._patched_by(node))
+            if isinstance(node, ast.Call) and where.reach == Reach.SURE and not where.guarded:
+                self.mentions[where.scope].update(self._called_by(node))
+            if not isinstance(node, ast.Name | ast.Attribute) or id(node) in inner:
                 continue
-            if where.reach == Reach.SURE and not where.guarded:
-                self.mentions[where.scope].add(node.id if isinstance(node, ast.Name) else node.attr)
-            if id(node) in inner or not (name := self._full_name(node)):
+            if not (name := self._full_name(node)) or name.startswith(_OWN):
                 continue
             if isinstance(node.ctx, ast.Store):
                 self.patched.add(name)
@@ -167,6 +176,24 @@ class _Module:
                 self.uses.append(
                     replace(where, name=name, line=node.lineno, call=calls.get(id(node)))
                 )
+
+    def _called_by(self, call: ast.Call) -> Iterator[str]:
+        """The script's own functions only: `torch.save()` does not call its `save`."""
+        launched = call.args[:1] if _last_name(call.func) in _LAUNCHERS else []
+        for node in (call.func, *launched):
+            name = self._full_name(node)
+            if name.startswith(_OWN) if name else isinstance(node, ast.Name):
+                yield _last_name(node)
+
+    def _patched_by(self, node: ast.AST) -> Iterator[str]:
+        match node:
+            case ast.Call(ast.Name("setattr"), [owner, attribute, _]):
+                if name := self._full_name(owner):
+                    known = isinstance(attribute, ast.Constant)
+                    yield f"{name}.{ast.literal_eval(attribute)}" if known else name
+            case ast.Subscript(table, ast.Constant(str(name)), ast.Store()):
+                if self._full_name(table) == "sys.modules":
+                    yield name
 
     def _walk(self, tree: ast.Module) -> Iterator[tuple[ast.AST, Use]]:
         """Each node, with the circumstances under which it runs."""
@@ -177,32 +204,30 @@ class _Module:
             stack += reversed(list(self._children(node, where)))
 
     def _children(self, node: ast.AST, where: Use) -> Iterator[tuple[ast.AST, Use]]:
-        for child in ast.iter_child_nodes(node):
-            if isinstance(node, ast.ClassDef) and _runs_with_its_class(child):
-                yield from self._body(child, node.name, where)
-            elif isinstance(child, _FUNCTIONS):
-                yield from self._body(child, child.name, where)
-            elif isinstance(node, _BRANCHES):
-                yield child, self._in_branch(getattr(node, "test", None), child, where)
-            elif isinstance(child, ast.ExceptHandler):
-                fallback = where.guarded or _catches([child])
-                yield child, replace(where, reach=Reach.MAYBE, guarded=fallback)
+        for child in node.body if isinstance(node, _FUNCTIONS) else ast.iter_child_nodes(node):
+            here = self._in_branch(node, child, where) if isinstance(node, _BRANCHES) else where
+            if isinstance(child, ast.ExceptHandler):
+                here = replace(where, reach=Reach.MAYBE, guarded=where.guarded or _catches([child]))
             elif isinstance(child, ast.stmt) and _shields(node, child):
-                yield child, replace(where, guarded=True)
-            elif child is not getattr(node, "annotation", None):
-                yield child, where
+                here = replace(where, guarded=True)
+            if isinstance(child, _FUNCTIONS):
+                here = replace(here, scope=_scope_of(child, node))
+                self.mentions.setdefault(here.scope, set())
+            if child is not getattr(node, "annotation", None):
+                yield child, here
+            if isinstance(child, ast.stmt) and _may_leave(child):
+                where = _depending_on(getattr(child, "test", None), where)
 
-    def _in_branch(self, test: ast.AST | None, child: ast.AST, where: Use) -> Use:
-        words = " ".join(_words(test)) if test else ""
-        if child is test or (words == "__name__" and self.is_main):
-            return where
-        guarded = where.guarded or bool(_FEATURE_TEST.search(words))
-        return replace(where, reach=Reach.MAYBE, guarded=guarded)
-
-    def _body(self, function: ast.AST, scope: str, where: Use) -> Iterator[tuple[ast.AST, Use]]:
-        self.mentions.setdefault(scope, set())
-        for statement in getattr(function, "body", ()):
-            yield statement, replace(where, scope=scope)
+    def _in_branch(self, branch: ast.AST, child: ast.AST, where: Use) -> Use:
+        test = getattr(branch, "test", None)
+        in_main_block = (
+            self.is_main
+            and isinstance(branch, ast.If)
+            and _words(branch.test) == ["__name__"]
+            and " == " in ast.unparse(branch.test)
+            and child in branch.body
+        )
+        return where if child is test or in_main_block else _depending_on(test, where)
 
     def _note_import(self, node: ast.Import | ast.ImportFrom, where: Use) -> None:
         for alias in node.names:
@@ -219,7 +244,9 @@ class _Module:
                 )
             own = _own_files(roots, use.name)
             self.own_imports += [(file, use) for file in own]
-            if not own and not getattr(node, "level", 0):
+            if own or getattr(node, "level", 0):
+                self._aliases[bound].add(_OWN)
+            else:
                 self.uses.append(use)
                 self._aliases[bound].add(target)
 
@@ -244,9 +271,34 @@ def _own_files(roots: list[Path], name: str) -> list[Path]:
     return []
 
 
+def _last_name(node: ast.AST) -> str:
+    return getattr(node, "id", "") or getattr(node, "attr", "")
+
+
 def _words(node: ast.AST) -> list[str]:
-    names = (getattr(one, "id", None) or getattr(one, "attr", None) for one in ast.walk(node))
-    return [name for name in names if name]
+    return list(filter(None, map(_last_name, ast.walk(node))))
+
+
+def _depending_on(test: ast.AST | None, where: Use) -> Use:
+    tests_a_feature = bool(test and _FEATURE_TEST.search(" ".join(_words(test))))
+    return replace(where, reach=Reach.MAYBE, guarded=where.guarded or tests_a_feature)
+
+
+def _may_leave(statement: ast.stmt) -> bool:
+    """Whether a healthy job may skip the statements after this one."""
+    queue: list[tuple[ast.AST, bool]] = [(statement, False)]
+    for node, in_loop in queue:
+        match node:
+            case ast.Return():
+                return True
+            case ast.Break() | ast.Continue() if not in_loop:
+                return True
+            case ast.Expr(ast.Call(called)) if _last_name(called) == "exit":
+                return True
+        if not isinstance(node, (*_FUNCTIONS, ast.expr)):
+            inside = in_loop or isinstance(node, ast.For | ast.While)
+            queue += [(child, inside) for child in ast.iter_child_nodes(node)]
+    return False
 
 
 def _catches(handlers: list[ast.ExceptHandler]) -> bool:
@@ -259,16 +311,20 @@ def _catches(handlers: list[ast.ExceptHandler]) -> bool:
 
 def _shields(node: ast.AST, statement: ast.stmt) -> bool:
     if isinstance(node, ast.Try):
-        return statement in node.body and _catches(node.handlers)
+        return statement not in node.finalbody and _catches(node.handlers)
     return isinstance(node, ast.With) and "suppress" in _words(node.items[0])
 
 
-def _runs_with_its_class(node: ast.AST) -> bool:
-    return isinstance(node, _FUNCTIONS) and node.name in ("__init__", "__call__", "forward")
+def _scope_of(function: ast.FunctionDef | ast.AsyncFunctionDef, parent: ast.AST) -> str:
+    """Some methods run once their class is called. No other method is sure to."""
+    if not isinstance(parent, ast.ClassDef):
+        return function.name
+    with_its_class = function.name in ("__init__", "__call__", "forward")
+    return parent.name if with_its_class else f"{parent.name}.{function.name}"
 
 
 def _rebound(tree: ast.Module) -> set[str]:
-    """Variables and arguments, which may hide an import. `xm = None` as a fallback does not."""
+    """Variables, arguments and definitions, which may hide an import. `xm = None` does not."""
     nodes = list(ast.walk(tree))
     fallbacks = {
         id(target)
@@ -276,7 +332,8 @@ def _rebound(tree: ast.Module) -> set[str]:
         if isinstance(node, ast.Assign) and getattr(node.value, "value", True) is None
         for target in node.targets
     }
-    return {
+    defined = {node.name for node in nodes if isinstance(node, (*_FUNCTIONS, ast.ClassDef))}
+    return defined | {
         node.arg if isinstance(node, ast.arg) else node.id
         for node in nodes
         if isinstance(node, ast.arg)
