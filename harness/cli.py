@@ -44,16 +44,17 @@ COMMANDS = {
 def main(result_note: str = "") -> NoReturn:
     """`result_note` is a file in which to leave the path of the last result, for `harness.run`."""
     with guarded_streams(hurried=received):
-        code = _exit_code(sys.argv[1:], result_note)
+        code = exit_code(sys.argv[1:], result_note)
     ignore_signals()
     sys.exit(code)
 
 
-def _exit_code(arguments: list[str], result_note: str) -> int:
+def exit_code(arguments: list[str], result_note: str = "", started: float | None = None) -> int:
+    """Run a command. Its times count from `started`, or from the start of this process."""
     try:
         try:
             raise_on_signals()
-            return _run_jobs(*_split_command(arguments), result_note)
+            return _run_jobs(*_split_command(arguments), result_note, started or _process_start())
         finally:
             hold_signals()
     except Signalled as signalled:
@@ -73,12 +74,11 @@ def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
     return name, rest
 
 
-def _run_jobs(name: str, arguments: list[str], result_note: str) -> int:
+def _run_jobs(name: str, arguments: list[str], result_note: str, started: float) -> int:
     """A sweep goes on after a failed job, and exits with the code of the first one."""
     command = import_module(f"harness.commands.{name}")
     swept: list[list[str]] = []
     results: list[Result] = []
-    started = _process_start()
 
     def run_job(config: CommandConfig) -> None:
         nonlocal started

@@ -38,13 +38,18 @@ def execute(config: QualifyConfig, result: Result) -> None:
             other = Campaign(config, placement, folder / "baseline", config.baseline_python)
         devices = plural(placement.devices, f"{placement.device.upper()} device")
         say(f"Qualifying on {devices}, with the suite {config.suite.name}: {placement.reason}.")
+        for name, reason in candidate.left_out.items():
+            say(f"{name} is left out. {reason}", "dim")
         if _passes_preflight(candidate, other, baseline):
-            run_trials(candidate, other)
+            run_trials(candidate, other, baseline)
     except (HarnessError, Signalled) as stop:
         again = f"The same command with output={config.output} goes on from here."
         cause = interruption(stop.number, again) if isinstance(stop, Signalled) else stop
         record_stop(result, folder, candidate.side() if candidate else None, cause)
         raise cause from None
+    finally:
+        for campaign in filter(None, (candidate, other)):
+            campaign.close()
     runners = [campaign.runner for campaign in (candidate, other) if campaign]
     if resumed := sum(runner.resumed for runner in runners):
         say(f"Took over {plural(resumed, 'run')} from before the interruption.")

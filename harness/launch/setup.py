@@ -49,6 +49,7 @@ class Setup(ExitStack):
     def start_launcher(self, lent: "Launcher | None" = None) -> "Supervisor":
         """Start the launcher, which imports torch in the background, unless one is lent."""
         # Imported here, since a static `doctor` needs none of them.
+        from harness.launch.kept import kept_launcher
         from harness.launch.launcher import Launcher
         from harness.launch.logs import Logs
         from harness.launch.supervisor import Supervisor
@@ -56,6 +57,7 @@ class Setup(ExitStack):
         if dropped := ", ".join(self.placement.dropped_variables):
             say(f"Starting the workers without {dropped}: torch_xla sets each one's own.")
         logs = self.enter_context(Logs(self._result.output, self.placement.host_index))
+        lent = lent or kept_launcher(self.config, self.placement, logs)
         launcher = lent or self.enter_context(Launcher(self.config, self.placement, logs))
         launcher.logs, launcher.prompt = logs, False
         self.supervisor = self.enter_context(Supervisor(launcher, self.peers))

@@ -4,6 +4,8 @@ import argparse
 import hashlib
 import socket
 import sys
+import time
+from collections.abc import Callable
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -13,13 +15,18 @@ from harness.launch.overlay import overlay_python
 from harness.placement import Placement
 from harness.preflight import report
 from harness.preflight.facts.interpreter import inspect_interpreter
-from harness.qualify.config import PREFLIGHT, QualifyConfig
+from harness.qualify.config import PREFLIGHT, Case, Check, QualifyConfig, Suite
 from harness.qualify.measured import Environment, Measured
+from harness.qualify.noise import LOOKS
 from harness.qualify.reports.report import command_line
 from harness.qualify.runner import CommandRunner
+from harness.qualify.sampling import sample_until_clear, undecided
 from harness.qualify.stored import Side
-from harness.qualify.trial import Trial
+from harness.qualify.trial import Trial, not_applicable
 from harness.qualify.verdicts import Row, of_exit_code
+
+# In this order they need one launcher of each backend, and `export` imports torch last.
+_CHECKS: tuple[Check, ...] = ("resume", "eager", "onnx")
 
 
 class Campaign:
@@ -42,10 +49,20 @@ class Campaign:
         # The same on all hosts of a slice, which runs one suite at a time, and on no other.
         owner = hashlib.sha256(repr(placement.hosts or socket.gethostname()).encode()).hexdigest()
         shared = root and f"{root}/qualify-{owner[:12]}/{folder.name}"
-        self.trials = [
-            Trial(name, case, self.runner, placement, shared)
-            for name, case in config.cases().items()
-        ]
+        cases = config.cases()
+        self.left_out = _left_out(self._suite, cases, placement)
+        # If no case applies they all stay, as skipped, so that the suite cannot pass.
+        names = [name for name in cases if name not in self.left_out] or list(cases)
+        self.trials = [Trial(name, cases[name], self.runner, placement, shared) for name in names]
+        # The hosts of a pod must make the same runs, and each would decide by its own timings.
+        self.budget_s = None if placement.hosts else config.sampling_s
+        for trial in self.trials if self.budget_s else ():
+            written = self._suite.cases[trial.name]
+            trial.sequential = not (written and written.repeats)
+            if trial.sequential:
+                # A baseline that is saved must have enough runs for later comparisons.
+                saved = self._suite.repeats if config.save_baseline else 0
+                trial.case.repeats = max(LOOKS[0], saved)
 
     @property
     def environment(self) -> Environment:
@@ -68,6 +85,29 @@ class Campaign:
             trial.skip_reason = "The preflight failed."
         return self._preflight
 
+    def measure_costs(self, stored: Measured | None) -> None:
+        config = self._config
+        for trial in self.trials:
+            # A case with several runs is there to be compared, if only by a later `compare`.
+            of_use = bool(config.baseline_python or config.save_baseline) or len(trial.runs) > 1
+            if stored and not config.save_baseline:
+                of_use = trial.name in stored.cases and "flops" in stored.cases[trial.name].costs
+            wanted = of_use if config.costs is None else config.costs
+            if wanted and trial.passed and (run := trial.measure_costs()):
+                show_progress(f"{trial.name}.costs", of_exit_code(run.code), run.seconds)
+
+    def check(self) -> None:
+        for check in _CHECKS:
+            for trial in self.trials:
+                if check in trial.case.checks and trial.passed:
+                    row = trial.check(check)
+                    show_progress(row.name, row.verdict, row.seconds)
+
+    def close(self) -> None:
+        self.runner.rest()
+        for trial in self.trials:
+            trial.remove_model()
+
     def side(self) -> Side:
         """Return what this environment has measured so far."""
         measured = Measured(
@@ -76,33 +116,82 @@ class Campaign:
             command=command_line(),
             environment=self.environment,
             cases={trial.name: trial.metrics() for trial in self.trials if trial.passed},
+            left_out=self.left_out,
+            edition=self._suite.edition,
         )
         rows = [self._preflight, *(row for trial in self.trials for row in trial.rows())]
         return Side(measured, rows, self._findings)
 
 
-def run_trials(candidate: Campaign, baseline: Campaign | None) -> None:
+def run_trials(
+    candidate: Campaign, baseline: Campaign | None, stored: Measured | None = None
+) -> None:
+    """Make each case's repeats, its costs and its checks, and then whatever runs are undecided.
+
+    `baseline` is measured now, and `stored` was measured before.
+    """
+    began, rounds = time.monotonic(), _Rounds(candidate, baseline)
+    while any(trial.wants_a_run for side in rounds.sides for trial in side.trials):
+        rounds.run(lambda trial: trial.wants_a_run)
+    for side in rounds.sides:
+        side.measure_costs(stored)
+    candidate.check()
+    if not candidate.budget_s:
+        return
+
+    def pending() -> set[str]:
+        theirs = baseline.side().measured if baseline else stored
+        assert theirs
+        return undecided(theirs, candidate.side().measured, both_sides=bool(baseline))
+
+    def run_round(names: set[str]) -> None:
+        rounds.run(lambda trial: trial.name in names)
+
+    if left := sample_until_clear(pending, rounds.seconds, run_round, began + candidate.budget_s):
+        say(f"budget_s={candidate.budget_s:g} has no time for more of {', '.join(sorted(left))}.")
+
+
+class _Rounds:
     """Repeats go round the cases, so that a slow minute of the machine is shared among them.
 
     Two environments alternate in going first, which cancels a steady drift.
     """
-    sides = [(candidate, "")] + ([(baseline, ", baseline")] if baseline else [])
-    while any(trial.wants_a_run for campaign, _ in sides for trial in campaign.trials):
-        for index in range(len(candidate.trials)):
-            for campaign, note in sides:
-                if (trial := campaign.trials[index]).wants_a_run:
+
+    def __init__(self, candidate: Campaign, baseline: Campaign | None) -> None:
+        self.sides = [candidate, baseline] if baseline else [candidate]
+        self._baseline, self._done = baseline, 0
+
+    def run(self, wanted: Callable[[Trial], bool]) -> None:
+        # Forks of one launcher share their memory's layout, so no case gets two samples from one.
+        for side in self.sides if self._done else ():
+            side.runner.rest()
+        order = self.sides[:: -1 if self._done % 2 else 1]
+        self._done += 1
+        for trials in zip(*(side.trials for side in order), strict=True):
+            for side, trial in zip(order, trials, strict=True):
+                if wanted(trial):
                     run = trial.run_once()
-                    count = f"run {len(trial.runs)} of {trial.case.repeats}{note}"
+                    count = f"run {len(trial.runs)}"
+                    count += "" if trial.sequential else f" of {trial.case.repeats}"
+                    count += ", baseline" if side is self._baseline else ""
                     show_progress(f"{trial.name} ({count})", of_exit_code(run.code), run.seconds)
-        sides.reverse()
-    for trial in candidate.trials:
-        for check in trial.case.checks if trial.passed else ():
-            row = trial.check(check)
-            show_progress(row.name, row.verdict, row.seconds)
+
+    def seconds(self, name: str) -> list[list[float]]:
+        trials = (trial for side in self.sides for trial in side.trials if trial.name == name)
+        return [[run.seconds for run in trial.runs] for trial in trials]
 
 
 def show_progress(name: str, verdict: str, seconds: float) -> None:
     say(f"{name}: {verdict}, {seconds:.0f} s", "dim")
+
+
+def _left_out(suite: Suite, chosen: dict[str, Case], placement: Placement) -> dict[str, str]:
+    reasons = {
+        name: not_applicable(case, placement) if name in chosen else "`only` does not name it."
+        for name, case in suite.cases.items()
+        if case
+    }
+    return {name: reason for name, reason in reasons.items() if reason}
 
 
 def _hydra_flags() -> list[str]:

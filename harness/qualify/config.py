@@ -26,6 +26,8 @@ class Workload(Section):
     args: Texts = Field([])
     steps: Count | None = None
     batch_per_device: Count | None = None
+    # The config.json of a language model, which is served with seeded weights.
+    model: dict[str, JsonValue] | None = None
 
 
 class Case(Workload):
@@ -37,6 +39,9 @@ class Case(Workload):
     parity: Share | None = None
     drift: Share = DEFAULT_DRIFT
     single_host: bool = False
+    tpu_only: bool = False
+    # The edition of the suite that added it. A baseline of an earlier edition may lack it.
+    since: Count = 1
     # Default: the suite's.
     repeats: Count | None = None
     deadline_s: Seconds | None = None
@@ -57,6 +62,7 @@ class Case(Workload):
             args=self.args + other.args,
             steps=other.steps or self.steps,
             batch_per_device=other.batch_per_device or self.batch_per_device,
+            model=self.model and self.model | (other.model or {}),
         )
 
 
@@ -67,7 +73,13 @@ class Suite(Section):
     # For every case, before its own.
     args: Texts = Field([])
     repeats: Count = 1
+    # With a baseline: sample until the timings are clear, but for no longer than this in all.
+    budget_s: Seconds | None = None
     deadline_s: Seconds = 1800
+
+    @property
+    def edition(self) -> int:
+        return max(case.since for case in self.cases.values() if case)
 
     @model_validator(mode="after")
     def _has_cases(self) -> "Suite":
@@ -104,6 +116,8 @@ class QualifyConfig(VerdictConfig, JobConfig):
     repeats: Count | None
     python: Text | None
     baseline_python: Text | None
+    budget_s: Seconds | None = None
+    costs: bool | None = None
 
     trailing_key = None
 
@@ -115,6 +129,8 @@ class QualifyConfig(VerdictConfig, JobConfig):
             raise ValueError("Choose a suite: suite=smoke, suite=release, or your own")
         if self.baseline and self.baseline_python:
             raise ValueError("Give baseline or baseline_python, not both")
+        if self.repeats and self.budget_s:
+            raise ValueError("Give repeats for a fixed number of runs, or budget_s, not both")
         names = [name for name, case in self.suite.cases.items() if case]
         for name in self.only:
             if name not in names:
@@ -138,6 +154,13 @@ class QualifyConfig(VerdictConfig, JobConfig):
             for name, case in self.suite.cases.items()
             if case and name in (self.only or [name])
         }
+
+    @property
+    def sampling_s(self) -> float | None:
+        """Return the time budget, or None if every case has a fixed number of runs."""
+        assert self.suite
+        compares = self.baseline or self.baseline_python
+        return (self.budget_s or self.suite.budget_s) if compares and not self.repeats else None
 
     def changed_keys(self) -> list[str]:
         """Return as arguments the run keys that were typed or differ from their defaults."""

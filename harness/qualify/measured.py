@@ -60,6 +60,8 @@ class CaseMetrics(FiniteModel):
     # The keys of `costs.COSTS`, and how often each operation runs, as in "copy f32[1000,16]".
     costs: dict[str, Amount] = {}
     operations: dict[str, Amount] = {}
+    # Of `recipe=devices` on a TPU: by metric, its share of the chip's published peak.
+    peak_shares: dict[str, float] = {}
     # Of a script's checkout, as `git describe` gives it.
     revision: str | None = None
     # The edition of the suite that added the case.
@@ -103,6 +105,7 @@ class CaseMetrics(FiniteModel):
             losses=[*map(_short, losses[:: -(len(losses) // _MOST_LOSSES + 1)][::-1])],
             drift=drift,
             samples={name: values for name, values in samples.items() if values},
+            peak_shares=first.get("peak_shares", {}),
             costs=totals,
             operations=costs.get("operations", {}),
         )

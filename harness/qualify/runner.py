@@ -1,4 +1,4 @@
-"""One command of the harness, in fresh processes and under a deadline."""
+"""Commands of the harness, each with fresh workers and under a deadline."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,7 @@ class CommandRunner:
         # The hosts of a pod must take over the same runs, and one that was lost noted no failure.
         self.journals_failures = True
         self._python, self._shown_as, self._flags = python, shown_as, flags
+        self._batch: _Batch | None = None
 
     def run(
         self,
@@ -59,7 +61,7 @@ class CommandRunner:
         deadline_s: float,
         scratch: Folder | None = None,
     ) -> Run:
-        """Return [wanted, vocabulary] a row. Each row has one token, or each replica one row."""
+        """`scratch` is a folder of the run's elsewhere, which is emptied with its output."""
         folder = self.folder / name
         asked = redact_json([command, arguments, self.environment])
         with suppress(OSError, ValueError):
@@ -78,27 +80,25 @@ class CommandRunner:
             (folder / _JOURNAL).write_text(json.dumps({"asked": asked, "run": asdict(run)}))
         return run
 
+    def rest(self) -> None:
+        """End the process that the commands share. The next command starts another."""
+        batch, self._batch = self._batch, None
+        if batch:
+            batch.end()
+
     def forget(self) -> None:
         for note in self.folder.glob(f"*/*/{_JOURNAL}"):
             note.unlink()
 
     def _execute(self, folder: Path, arguments: list[str], deadline_s: float) -> Run:
         log, began = folder / "console.log", time.monotonic()
-        with log.open("wb") as output:
-            child = subprocess.Popen(
-                [self._python, "-m", "harness", *arguments, override("output", folder)],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                preexec_fn=interrupt_with_parent,
-            )
+        self._batch = self._batch or _Batch(self._python, log)
+        code = None
         try:
-            code: int | None = child.wait(deadline_s)
-        except subprocess.TimeoutExpired:
-            code = None
+            code = self._batch.run([*arguments, override("output", folder)], log, deadline_s)
         finally:
-            _end(child)
+            if code is None or not 0 <= code < 128 or self._batch.ended:
+                self.rest()
         result = self._result_in(folder)
         if code is None:
             code = ExitCode.DEADLINE
@@ -120,11 +120,47 @@ class CommandRunner:
         return {}
 
 
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    """After SIGINT a supervisor ends its workers and writes its result."""
-    child.send_signal(signal.SIGINT)
-    try:
-        child.wait(_CLEANUP_S)
-    except subprocess.TimeoutExpired:
-        child.kill()
-        child.wait()
+class _Batch:
+    """A process of `harness.batch`."""
+
+    def __init__(self, python: str, log: Path) -> None:
+        self._orders, theirs = Pipe()
+        self._busy = False
+        with theirs, log.open("ab") as output:
+            self._process = subprocess.Popen(
+                [python, "-m", "harness.batch", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                preexec_fn=interrupt_with_parent,
+            )
+
+    @property
+    def ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def run(self, arguments: list[str], log: Path, deadline_s: float) -> int | None:
+        """Return the exit code, or None at the deadline."""
+        self._busy = True
+        try:
+            self._orders.send((arguments, str(log)))
+            if not self._orders.poll(deadline_s):
+                return None
+            code: int = self._orders.recv()
+        except (EOFError, ConnectionError):
+            return self._process.wait()
+        self._busy = False
+        return code
+
+    def end(self) -> None:
+        """After SIGINT a supervisor ends its workers and writes its result."""
+        self._orders.close()
+        if self._busy:
+            self._process.send_signal(signal.SIGINT)
+        try:
+            self._process.wait(_CLEANUP_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()

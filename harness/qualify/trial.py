@@ -2,7 +2,8 @@
 
 import json
 import re
-from functools import partial
+import shutil
+from functools import cached_property, partial
 from pathlib import Path
 
 from harness.checkpoint.storage import Folder, step_name
@@ -11,6 +12,7 @@ from harness.placement import Placement
 from harness.qualify.config import Case, Check
 from harness.qualify.judge import loss_gap
 from harness.qualify.measured import CaseMetrics
+from harness.qualify.revision import script_revision
 from harness.qualify.runner import CommandRunner, Run
 from harness.qualify.verdicts import Row, of_exit_code
 from harness.result import Verdict
@@ -24,6 +26,13 @@ _NOT_REACHED = "It was not reached."
 _NO_SHARED_FOLDER = "On a pod it needs train.checkpoint_root, a folder or URL that all hosts see."
 
 
+def not_applicable(case: Case, placement: Placement) -> str:
+    """Return why the case cannot run on this hardware, if it cannot."""
+    if case.single_host and placement.hosts:
+        return "It runs on one host only."
+    return "It runs on a TPU only." if case.tpu_only and placement.device != "tpu" else ""
+
+
 class Trial:
     def __init__(
         self, name: str, case: Case, runner: CommandRunner, placement: Placement, shared: str | None
@@ -32,13 +41,15 @@ class Trial:
         self.name, self.case, self.runner = name, case, runner
         self.runs: list[Run] = []
         # Why it is not run, if so.
-        self.skip_reason = (
-            "It runs on one host only." if case.single_host and placement.hosts else ""
-        )
+        self.skip_reason = not_applicable(case, placement)
+        # Whether further runs may follow its repeats, until its timings are clear.
+        self.sequential = False
+        self._costs_run: Run | None = None
         self._checked: dict[Check, Row] = {}
         self._placement, self._shared = placement, shared
         self._can_save = bool(shared) or placement.host_count == 1
         workload = case.workload(placement.device)
+        self._model = workload.model
         self._halfway = (workload.steps or 0) // 2
         self._arguments = list(workload.args)
         if workload.steps:
@@ -66,6 +77,16 @@ class Trial:
         self.runs.append(self._run(label, *saving))
         return self.runs[-1]
 
+    def measure_costs(self) -> Run | None:
+        """This takes a run of its own, because dumping the programs slows their compiles."""
+        if "compiles" in self.runs[0].metrics and "costs" not in self.runs[0].result:
+            self._costs_run = self._run("costs", "runtime.costs=true")
+        return self._costs_run
+
+    def remove_model(self) -> None:
+        if self._model:
+            shutil.rmtree(self._model_folder, ignore_errors=True)
+
     def check(self, check: Check) -> Row:
         row = Row(case=self.name, check=check, verdict="skipped", detail=_NO_SHARED_FOLDER)
         if check == "eager" or self._can_save:
@@ -85,11 +106,25 @@ class Trial:
             if other != wanted:
                 verdict: Verdict = "skipped" if other is None else "regression"
                 rows.append(row(check=f"expect.{metric}", verdict=verdict, detail=detail))
+        if (run := self._costs_run) and run.code:
+            rows.append(row(check="costs", verdict=of_exit_code(run.code), detail=run.message))
         unreached = partial(row, verdict="skipped", detail=_NOT_REACHED)
         return rows + [self._checked.get(c) or unreached(check=c) for c in self.case.checks]
 
     def metrics(self) -> CaseMetrics:
-        return CaseMetrics.of([run.result for run in self.runs], self.case.drift)
+        costs = self._costs_run.result.get("costs") if self._costs_run else None
+        found = CaseMetrics.of([run.result for run in self.runs], self.case.drift, costs)
+        found.sequential, found.since = self.sequential, self.case.since
+        if self._model:
+            # Its folder differs from one output to the next.
+            found.conditions["recipe.model"] = self._model
+        if "recipe.entry" in found.conditions:
+            found.revision = self._revision
+        return found
+
+    @cached_property
+    def _revision(self) -> str | None:
+        return script_revision(self.runs[0].result["config"]["recipe"]["entry"])
 
     def _run_row(self) -> Row:
         row = partial(Row, case=self.name, check="run", seconds=sum(r.seconds for r in self.runs))
@@ -100,8 +135,14 @@ class Trial:
         for number, run in enumerate(self.runs[1:], 2):
             if not self._repeats_the_first(run):
                 detail = f"Run {number} gave other losses or tokens than run 1, from the same seed."
+                if "entry" in run.result["config"].get("recipe", {}):
+                    detail += " Seed the script, or raise the case's drift."
                 return row(verdict="wrong result", detail=detail)
-        return row(verdict="passed", detail=f"{plural(len(self.runs), 'run')}.")
+        detail = f"{plural(len(self.runs), 'run')}."
+        if shares := self.runs[0].metrics.get("peak_shares"):
+            each = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+            detail += f" Of the chip's published peak: {each}."
+        return row(verdict="passed", detail=detail)
 
     def _repeats_the_first(self, run: Run) -> bool:
         first = self.runs[0].metrics
@@ -113,7 +154,23 @@ class Trial:
         root = [override("train.checkpoint_root", self._root(label))] if self._shared else []
         leads = self._placement.host_index == 0
         scratch = Folder(self._root(label)) if root and leads else None
-        return self._command(label, "run", [*self._arguments, *root, *more], scratch)
+        arguments = [*self._arguments, *self._model_arguments, *root, *more]
+        return self._command(label, "run", arguments, scratch)
+
+    @property
+    def _model_folder(self) -> Path:
+        return (self.runner.folder / self.name / "seeded.model").absolute()
+
+    @cached_property
+    def _model_arguments(self) -> list[str]:
+        """The model is written when it is first needed."""
+        if not self._model:
+            return []
+        # Imported here, since most suites need neither NumPy nor a tokenizer.
+        from harness.models.weights.tiny import write_seeded
+
+        write_seeded(self._model_folder, self._model, seed=0)
+        return [override("recipe.model", self._model_folder)]
 
     def _command(
         self, label: str, command: str, arguments: list[str], scratch: Folder | None = None
@@ -153,12 +210,24 @@ class Trial:
         return run, "passed", f"onnxruntime agrees with the trained model to {difference:.1e}."
 
     def _compare(self, other: Run, start: int, allowed: float, whose: str) -> tuple[Verdict, str]:
-        ours, theirs = (run.metrics.get("losses", []) for run in (self.runs[0], other))
+        ours, theirs = (_from_the_end(run) for run in (self.runs[0], other))
         if not ours:
             return "bad input", "This recipe reports no losses, so leave the check out."
-        ours = ours[start:]
-        if len(ours) != len(theirs):
-            return "wrong result", f"There are {len(ours)} losses, and {len(theirs)} of {whose}."
-        gap = loss_gap(theirs, ours)
+        wanted, found = _loss_count(self.runs[0]) - start, _loss_count(other)
+        if wanted != found:
+            return "wrong result", f"There are {wanted} losses, and {found} of {whose}."
+        shared = ours.keys() & theirs.keys()
+        gap = loss_gap([theirs[back] for back in shared], [ours[back] for back in shared])
         detail = f"The losses are up to {gap:.1e} from {whose}; {allowed:.1e} is allowed."
         return "passed" if gap <= allowed else "wrong result", detail
+
+
+def _from_the_end(run: Run) -> dict[int, float]:
+    """Return each loss by its distance from the last step, from which a long run's are thinned."""
+    stride, losses = run.metrics.get("losses_stride", 1), run.metrics.get("losses", [])
+    return {stride * back: loss for back, loss in enumerate(reversed(losses))}
+
+
+def _loss_count(run: Run) -> int:
+    thinned = "losses_stride" in run.metrics
+    return int(run.metrics["steps"]) if thinned else len(run.metrics.get("losses", []))

@@ -1,14 +1,16 @@
-"""A small GPT-J with seeded random weights, for a smoke test that needs no download."""
+"""Models with seeded random weights, for tests that need no download."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from harness.models.architecture import Architecture
-from harness.models.weights.config import CONFIG, gptj_config
+from harness.models.weights.config import CONFIG, gptj_config, read_architecture
 from harness.models.weights.layout import stored_name, stored_shape
 
 # A token for each byte, and the end of text. The odd count exercises the padding of a split.
@@ -27,16 +29,22 @@ TINY = Architecture(
 
 
 def write_tiny(folder: Path, seed: int) -> None:
+    write_seeded(folder, gptj_config(TINY), seed)
+
+
+def write_seeded(folder: Path, config: Mapping[str, Any], seed: int) -> None:
+    """Write the model of a config.json, with the tokenizer of `TINY`."""
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / CONFIG).write_text(json.dumps(config, indent=2))
+    model = read_architecture(folder)
     generator = np.random.default_rng(seed)
     tensors = {}
-    for name, shape in TINY.shapes().items():
+    for name, shape in model.shapes().items():
         # Large enough that the top two logits lie well apart, and depend on the whole prompt.
         mean = 1.0 if name.endswith("norm.weight") else 0.0
-        values = generator.normal(mean, 0.2, stored_shape(TINY, name, shape))
-        tensors[stored_name("gptj", name)] = values.astype(np.float32)
+        values = generator.normal(mean, 1.6 / model.width**0.5, stored_shape(model, name, shape))
+        tensors[stored_name(model.family, name)] = values.astype(np.float32)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    (folder / CONFIG).write_text(json.dumps(gptj_config(TINY), indent=2))
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: number for number, byte in enumerate(alphabet)}, []))

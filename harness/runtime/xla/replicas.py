@@ -111,11 +111,11 @@ class XlaRuntime:
 
         def run(state: Tensors, inputs: Tensors) -> Tensors:
             nonlocal compared
-            began, collectives = time.perf_counter(), self._collectives_traced
+            began, collectives = time.thread_time(), self._collectives_traced
             # Autograd's own thread may still hold tensors at the sync, which changes the graph.
             with torch.autograd.set_multithreading_enabled(False):
                 outputs = step(state, inputs)
-            self._trace_s += time.perf_counter() - began
+            self._trace_s += time.thread_time() - began
             program = None if compared else self._program(state, outputs, collectives)
             self._sync()
             if program is not None:
