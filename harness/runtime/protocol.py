@@ -91,8 +91,8 @@ class Runtime(Protocol):
     def repeat(self, body: LoopBody, values: Tensors) -> Tensors:
         """Run `body` until it says no, within one step, and return the values that it changed.
 
-        Its Python may run only once, so it must take every tensor from its argument. It may hold
-        collectives, if it says the same on every rank.
+        Its Python may run only once, so it must take every tensor from its argument, and under
+        SPMD every number but 0 and 1 too. It may hold collectives if all ranks say the same.
         """
 
     def seed(self, value: int) -> None:

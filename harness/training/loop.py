@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from harness.errors import WrongResultError
-from harness.events import Planned, StepDone, Stopped
+from harness.events import Counted, Planned, StepDone, Stopped
 from harness.runtime.compiles import CompileWatch, StepCosts
 from harness.runtime.protocol import Tensors
 from harness.training.evaluator import CurveKeeper, Evaluator
 from harness.training.restore import restore, restore_curve
 from harness.training.save import Saver
 from harness.training.state import DeviceState
+from harness.training.table import table_traffic
 from harness.training.task import Batch, Task
 
 WARMUP_STEPS = 2
@@ -84,6 +85,9 @@ class Loop:
             self._worker.say(f"The checkpoint is at step {last}, so there is nothing to train.")
         else:
             self._train_until(last)
+            steps = self._position.step - position.step
+            traffic = table_traffic(self._runtime, self._state.tensors, steps)
+            self._reporter.emit(Counted(values=traffic))
         self._finish()
         self._compiles.report()
         self._costs.report()

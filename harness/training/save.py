@@ -41,7 +41,7 @@ class Saver:
         self._add_up = self._runtime.compile(self._count_step)
         # Compile now what a save will run, since SIGTERM may ask for one at any step.
         self.on_any_rank(False)
-        state.compile_fetches()
+        state.compile_fetches(certain=bool(task.config.train.checkpoint_every))
 
     def save_if_possible(self, position: Position, curve: LearningCurve | None = None) -> str:
         """What became of the training, as a sentence."""

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from harness.runtime.protocol import Runtime, Step, Tensors
+from harness.training import lines
 from harness.training.restore import SavedRows
+from harness.training.table_layout import round_up
 from harness.training.task import InitialState, Rows
 
 PIECE_BYTES = 16 << 20
@@ -21,7 +23,10 @@ class DeviceState:
         whole = {name: item for name, item in initial.items() if isinstance(item, Tensor)}
         self.whole = list(whole)
         self.tensors = runtime.put({n: t.detach() for n, t in whole.items()}, split=False)
-        self._split = {name: _Split(runtime, rows, alive) for name, rows in self.rows.items()}
+        self._split = {
+            name: (_Dealt if rows.layout else _Split)(runtime, rows, alive)
+            for name, rows in self.rows.items()
+        }
         for name, split in self._split.items():
             self.tensors[name] = split.make()
         self._runtime = runtime
@@ -51,10 +56,10 @@ class DeviceState:
         """
         return self._split[name].read(self.tensors[name], in_step)
 
-    def compile_fetches(self) -> None:
-        """So that a save, whenever it comes, compiles nothing."""
+    def compile_fetches(self, certain: bool = True) -> None:
+        """So that a save compiles nothing. Unless one is `certain`, small tensors can wait."""
         for name, split in self._split.items():
-            if self.rows[name].saved and not split.fits_one_piece:
+            if self.rows[name].saved and not split.fits_one_piece and (certain or not split.small):
                 split.read_piece(self.tensors[name], 0)
 
 
@@ -65,9 +70,11 @@ class _Split:
         self._alive = alive
         self._count, *self._row_shape = rows.shape
         self._block = -(-self._count // runtime.devices)
+        self._block_shape = self._block, *self._row_shape
         row_bytes = math.prod(self._row_shape) * rows.dtype.itemsize
         self._piece = min(self._block, max(1, PIECE_BYTES // row_bytes))
         self.fits_one_piece = self._piece == self._block
+        self.small = self._count * row_bytes <= PIECE_BYTES
         self._write: Step = runtime.compile(self._write_step, split={"all", "written"})
         self._read: Step = runtime.compile(self._read_step, split={"piece"})
 
@@ -76,7 +83,7 @@ class _Split:
         pieces = self._host_pieces()
         if self.fits_one_piece:
             return runtime.put({"all": next(pieces)}, split=True)["all"]
-        state = {"all": runtime.zeros((self._block, *self._row_shape), self._rows.dtype)}
+        state = {"all": runtime.zeros(self._block_shape, self._rows.dtype)}
         for start in self._starts() if self._rows.initial else ():
             piece = runtime.put({"piece": next(pieces)}, split=True)
             # Waiting for a result keeps the pieces from piling up ahead of the device.
@@ -142,3 +149,59 @@ class _Split:
             return block.index_select(0, positions)
 
         return {"piece": self._runtime.on_each_block(read, state["all"], inputs["positions"])}
+
+
+class _Dealt(_Split):
+    """A table's rows, which no device has in order.
+
+    On the host each device still answers for a block of consecutive rows, as checkpoints have
+    them. An all-to-all takes each piece of that to the rows' owners, or brings it back.
+    """
+
+    def __init__(self, runtime: Runtime, rows: Rows, alive: Callable[[], None]) -> None:
+        super().__init__(runtime, rows, alive)
+        assert rows.layout
+        self._layout, self._devices = rows.layout, runtime.devices
+        self._unit = self._devices * self._layout.per_line
+        self._block = self._layout.block_rows(self._count, self._devices)
+        self._block_shape = self._layout.block_shape(self._count, self._devices)
+        self._piece = round_up(self._piece, self._unit)
+        self.fits_one_piece = self._devices == 1 and self._piece == self._block
+
+    def make(self) -> Tensor:
+        rows, layout, blocks = self._rows, self._layout, self._runtime.blocks
+        if not (self.fits_one_piece or self.small):
+            return super().make()
+        # Each rank can afford to read so small a table whole, which saves two compiles.
+        held = self._block_shape[0] * layout.per_line
+        whole = torch.zeros((held * self._devices, layout.width), dtype=rows.dtype)
+        if rows.initial:
+            whole[: self._count] = rows.initial(0, self._count)
+        own = torch.cat([lines.pack(layout, whole[block :: self._devices]) for block in blocks])
+        return self._runtime.put({"all": own}, split=True)["all"]
+
+    def read_piece(self, tensor: Tensor, start: int) -> Tensor:
+        if not self.fits_one_piece:
+            tensor = self._read({"all": tensor}, self._positions(start))["piece"]
+        count = len(self._runtime.blocks)
+        rows = lines.unpack(self._layout, self._runtime.fetch(tensor, split=True))
+        by_owner = rows[: count * self._piece].view(count, self._devices, -1, self._layout.width)
+        return by_owner.transpose(1, 2).reshape(count, self._piece, *self._row_shape)
+
+    def _positions(self, start: int) -> Tensors:
+        """Every owner keeps its share of a device's piece in the same lines."""
+        firsts = (torch.arange(self._devices) * self._block + start) // self._unit
+        positions = (firsts.unsqueeze(1) + torch.arange(self._piece // self._unit)).flatten().int()
+        return self._runtime.put({"positions": positions.repeat(len(self._runtime.blocks))}, True)
+
+    def _host_pieces(self) -> Iterator[Tensor]:
+        for piece in super()._host_pieces():
+            rows = piece.view(len(self._runtime.blocks), -1, self._devices, self._layout.width)
+            yield lines.pack(self._layout, rows.transpose(1, 2))
+
+    def _write_step(self, state: Tensors, inputs: Tensors) -> Tensors:
+        piece = self._runtime.all_to_all(inputs["piece"])
+        return super()._write_step(state, inputs | {"piece": piece})
+
+    def _read_step(self, state: Tensors, inputs: Tensors) -> Tensors:
+        return {"piece": self._runtime.all_to_all(super()._read_step(state, inputs)["piece"])}

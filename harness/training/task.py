@@ -15,6 +15,7 @@ from torch import Tensor
 from harness.runtime.protocol import Tensors
 from harness.runtime.worker import Worker
 from harness.training.optimizer import warmup_and_decay
+from harness.training.table_layout import TableLayout
 
 # This rank's share: NumPy arrays or host tensors. Tensors already on the device are left there.
 Batch = Mapping[str, Any]
@@ -30,6 +31,8 @@ class Rows:
     dtype: torch.dtype = torch.float32
     # Scratch space is left out of checkpoints.
     saved: bool = True
+    # How a table's devices keep the rows. Without one, each has a block of consecutive rows.
+    layout: TableLayout | None = None
 
 
 # A plain tensor is copied to every device, and must be the same on every rank.

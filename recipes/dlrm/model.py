@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from harness.runtime.protocol import Tensors
 from harness.training.shuffle import generator_for
+from harness.training.table_layout import LANES
 from recipes.dlrm.spec import DlrmModel, DlrmSpec
 
 TABLE = "table"
@@ -21,14 +22,17 @@ TableRows = Callable[[int, int], Tensor]
 _LAYERS, _TABLE = 2**31, 2**31 + 1
 
 
-def logits(model: DlrmModel, weights: Tensors, dense: Tensor, pooled_BTD: Tensor) -> Tensor:
-    """Return each sample's logit, before the sigmoid."""
+def logits(
+    model: DlrmModel, weights: Tensors, dense: Tensor, pooled_BTD: Tensor, tiled: bool = False
+) -> Tensor:
+    """Return each sample's logit, before the sigmoid. `tiled` gathers only from whole lanes."""
     bottom_BD = _mlp(weights, "bottom", len(model.bottom) - 1, dense).relu()
     vectors_BFD = torch.cat([bottom_BD.unsqueeze(1), pooled_BTD], dim=1)
     if model.interaction == "cat":
         joined = vectors_BFD.flatten(1)
     else:
-        joined = torch.cat([bottom_BD, pairwise(vectors_BFD, model.self_interaction)], dim=1)
+        products_BP = pairwise(vectors_BFD, model.self_interaction, tiled)
+        joined = torch.cat([bottom_BD, products_BP], dim=1)
     return _mlp(weights, "top", len(model.top), joined).squeeze(1)
 
 
@@ -46,27 +50,33 @@ def _mlp(weights: Tensors, name: str, layers: int, values: Tensor) -> Tensor:
     return values
 
 
-def pairwise(vectors_BFD: Tensor, diagonal: bool) -> Tensor:
+def pairwise(vectors_BFD: Tensor, diagonal: bool, tiled: bool = False) -> Tensor:
     """Return the dot products below the diagonal, by row: (1,0), (2,0), (2,1) and so on."""
     if vectors_BFD.requires_grad:
-        return _Pairwise.apply(vectors_BFD, diagonal)
+        return _Pairwise.apply(vectors_BFD, diagonal, tiled)
     count = vectors_BFD.shape[1]
     rows, columns = np.tril_indices(count, 0 if diagonal else -1)
     places_P = torch.tensor(rows * count + columns, dtype=torch.int32).to(vectors_BFD.device)
-    return (vectors_BFD @ vectors_BFD.transpose(1, 2)).flatten(1).index_select(1, places_P)
+    return _columns((vectors_BFD @ vectors_BFD.transpose(1, 2)).flatten(1), places_P, tiled)
+
+
+def _columns(matrix: Tensor, places: Tensor, tiled: bool) -> Tensor:
+    if tiled:
+        matrix = functional.pad(matrix, (0, -matrix.shape[1] % LANES))
+    return matrix.index_select(1, places)
 
 
 class _Pairwise(torch.autograd.Function):
     """Autograd's own backward is a scatter and two products. This is a gather and one product."""
 
     @staticmethod
-    def forward(context: Any, vectors_BFD: Tensor, diagonal: bool) -> Tensor:
+    def forward(context: Any, vectors_BFD: Tensor, diagonal: bool, tiled: bool) -> Tensor:
         context.save_for_backward(vectors_BFD)
-        context.diagonal = diagonal
-        return pairwise(vectors_BFD.detach(), diagonal)
+        context.diagonal, context.tiled = diagonal, tiled
+        return pairwise(vectors_BFD.detach(), diagonal, tiled)
 
     @staticmethod
-    def backward(context: Any, gradient_BP: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, gradient_BP: Tensor) -> tuple[Tensor, None, None]:
         (vectors_BFD,) = context.saved_tensors
         count, device = vectors_BFD.shape[1], vectors_BFD.device
         rows, columns = np.tril_indices(count, 0 if context.diagonal else -1)
@@ -74,9 +84,11 @@ class _Pairwise(torch.autograd.Function):
         for place in ((rows, columns), (columns, rows)):
             pair_FF[place] = np.arange(len(rows))
             uses_FF[place] += 1
-        symmetric = gradient_BP.index_select(1, torch.from_numpy(pair_FF.ravel()).to(device))
+        symmetric = _columns(
+            gradient_BP, torch.from_numpy(pair_FF.ravel()).to(device), context.tiled
+        )
         symmetric_BFF = symmetric.view(-1, count, count) * torch.from_numpy(uses_FF).to(device)
-        return symmetric_BFF @ vectors_BFD, None
+        return symmetric_BFF @ vectors_BFD, None, None
 
 
 def initial_weights(spec: DlrmSpec, seed: int) -> tuple[Tensors, TableRows]:

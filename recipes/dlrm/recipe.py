@@ -56,9 +56,12 @@ class Dlrm(Task):
     def look_up(self, state: Tensors, batch: Tensors) -> Lookup:
         return self._table.look_up(state, batch["ids"], batch.get("in_bag"))
 
+    def logits(self, weights: Tensors, batch: Tensors, pooled: Tensor) -> Tensor:
+        return model.logits(self.spec.model, weights, batch["dense"], pooled, self._table.tiled)
+
     def step(self, state: Tensors, batch: Tensors, lr: Tensor) -> Tensor:
         def loss_of(values: Tensors) -> Tensor:
-            logits = model.logits(self.spec.model, values, batch["dense"], values["pooled"])
+            logits = self.logits(values, batch, values["pooled"])
             return (model.losses(self.spec.loss, logits, batch["labels"]) * batch["weights"]).sum()
 
         # Autograd stops at the looked-up rows, so no gradient is ever the size of the table.
@@ -85,7 +88,7 @@ class DlrmEvaluation(Evaluation):
 
     def score(self, state: Tensors, batch: Tensors) -> Tensor:
         pooled = self._task.look_up(state, batch).pooled
-        logits = model.logits(self._task.spec.model, state, batch["dense"], pooled)
+        logits = self._task.logits(state, batch, pooled)
         return torch.stack([logits, batch["labels"], batch["weights"]], dim=1)
 
     def add(self, rows: NDArray[Any]) -> None:

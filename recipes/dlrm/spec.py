@@ -1,5 +1,6 @@
 """DLRM's keys and needs."""
 
+import math
 from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
@@ -12,12 +13,11 @@ from harness.config.schema import Count, Section, Texts, TrainConfig
 from harness.errors import InputError
 from harness.findings import Finding
 from harness.placement import Placement
+from harness.training.table_layout import MOST_ROWS, layouts_for
 from harness.units import format_bytes, plural
 from recipes.dlrm import criteo
 
 CRITEO_DENSE, CRITEO_SPARSE = criteo.ROW["dense"].shape[0], criteo.ROW["sparse"].shape[0]
-# Row numbers are int32, which a TPU handles natively. The margin is for padding.
-MOST_ROWS = 2**31 - 2**20
 # Upstream's draws come from one stream, so every rank has to make all of them.
 MOST_UPSTREAM_VALUES = 2**26
 _FLOAT = 4
@@ -123,23 +123,25 @@ class DlrmSpec(RecipeSpec):
         return None
 
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
-        model, train = self.model, config.train
-        tables = model.total_rows * model.width * _FLOAT
-        squares = {"sgd": 0, "adagrad": model.width, "rowwise_adagrad": 1}[train.optimizer]
-        saved = tables + model.total_rows * squares * _FLOAT
-        slots = model.total_rows * _FLOAT if squares else 0
+        model, train, devices = self.model, config.train, placement.devices
+        layouts = layouts_for(train.optimizer, model.width, tiled=placement.device == "tpu")
+        held = {kind: each.block_bytes(model.total_rows, devices) for kind, each in layouts.items()}
+        table, squares = layouts["table"], layouts["squares"].width if "squares" in layouts else 0
+        saved = model.total_rows * (model.width + squares) * _FLOAT
         weights = sum((inputs + 1) * outputs for inputs, outputs in model.layers.values()) * _FLOAT
-        batch = train.global_batch(placement.devices)
-        # Every device looks up the whole batch. Gradients and temporaries multiply both parts.
-        looked_up = batch * len(model.table_rows) * model.bag_size * model.width
-        activations = batch // placement.devices * sum(map(sum, model.layers.values()))
+        batch = train.global_batch(devices) // devices
+        # Each id brings a whole line. Gradients and temporaries multiply both parts.
+        ids = batch * len(model.table_rows) * model.bag_size
+        looked_up = devices * table.capacity(ids, devices) * math.prod(table.line_shape)
+        activations = batch * sum(map(sum, model.layers.values()))
         working = 4 * weights + 4 * (looked_up + activations) * _FLOAT
         disk = config.checkpoint_disk(saved + 2 * weights)
         if files := self._files_if_any():
             disk[criteo.cache_root()] = criteo.cache_bytes_needed(files)
-        state = f" and {format_bytes(saved + slots - tables)} of optimiser state" if squares else ""
+        tables, stored = held["table"] * devices, sum(held.values()) * devices
+        state = f" and {format_bytes(stored - tables)} of optimiser state" if squares else ""
         return Needs(
-            device_bytes=(saved + slots) // placement.devices + working,
+            device_bytes=sum(held.values()) + working,
             process_bytes=_RANK_BUFFER_BYTES,
             disk_bytes=disk,
             packages=("numpy", "safetensors", *(["pyarrow"] if self.data.path else [])),

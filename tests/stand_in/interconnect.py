@@ -6,6 +6,7 @@ replay too, and blocks until every device has come.
 
 import ctypes
 import threading
+from functools import partial
 
 import torch
 import torch_xla
@@ -67,22 +68,46 @@ class Interconnect:
         torch.ops._c10d_functional.all_reduce = lambda x, kind, _: self._all_reduce(kind, x, 1, [])
         for name in _NOT_CARRIED:
             setattr(_XLAC, name, _refuse)
+        # Not at the top, where torch_xla is still being imported.
+        from harness.runtime.xla import while_loop
 
-    def _exchange(self, tensor, groups, scatter=False):
-        """A row from each device: its whole tensor, or with `scatter` our row of it."""
-        if groups and groups != [list(range(self._devices))]:
-            _refuse()
+        while_loop.repeat = partial(self._repeat, while_loop.repeat)
+
+    def _repeat(self, repeat, body, values):
+        """A TPU runs a program's collectives in one order. Here the loop must carry that order."""
+        own = self._own()
+
+        def in_order(values):
+            own.last = values.pop("stand-in")
+            changed, again = body(values)
+            return changed | {"stand-in": own.last}, again
+
+        changed = repeat(in_order, values | {"stand-in": self._earlier()})
+        own.last = changed.pop("stand-in")
+        return changed
+
+    def _own(self):
         own = self._thread
         if not hasattr(own, "ordinal"):
             ordinal = torch.tensor([_XLAC._xla_get_default_device_ordinal()], dtype=torch.int32)
             (own.ordinal,) = xm.send_cpu_data_to_device([ordinal], torch_xla.device())
             own.last = own.ordinal
-        # Each waits for the one before it in the graph, so all devices take them in one order.
-        earlier = [own.last] if _XLAC._check_tensor_need_materialization([own.last])[0] else []
+        return own
+
+    def _earlier(self):
+        """Each waits for the one before it in the graph, so all devices take them in one order."""
+        own = self._own()
+        return own.last if _XLAC._check_tensor_need_materialization([own.last])[0] else own.ordinal
+
+    def _exchange(self, tensor, groups, scatter=False):
+        """A row from each device: its whole tensor, or with `scatter` our row of it."""
+        if groups and groups != [list(range(self._devices))]:
+            _refuse()
+        own = self._own()
         shape = tensor.shape[1:] if scatter else tensor.shape
         size = shape.numel() * tensor.element_size()
         (rows,) = _XLAC._xla_custom_call(
-            [tensor.detach().flatten(), own.ordinal, *earlier],
+            [tensor.detach().flatten(), own.ordinal, self._earlier()],
             "scatter" if scatter else "gather",
             [[self._devices * shape.numel()]],
             [tensor.dtype],
@@ -91,7 +116,7 @@ class Interconnect:
             _UNIFIED_API,
             {},
         )
-        own.last = rows[:1].clone()
+        own.last = rows[:1].int() + 1
         return rows.view(self._devices, *shape)
 
     def _all_reduce(self, kind, tensor, scale, groups, pin_layout=True):

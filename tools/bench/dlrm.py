@@ -1,22 +1,28 @@
-"""DLRM: step time against eager PyTorch, cost against table size, memory, and time to first step.
+"""DLRM: step time against eager PyTorch, cost against devices and table size, and start-up.
 
-    .venv/bin/python tools/bench/dlrm.py [speed] [size] [start] [--repeats 3]
+    .venv/bin/python tools/bench/dlrm.py [speed] [scale] [size] [memory] [start] [--repeats 3]
 
-The two sides of a comparison take turns in fresh processes, and the medians are compared.
+The two sides of a comparison take turns, and the medians are compared. `speed` needs FBGEMM, which
+is tied to one release of torch: `pip install --no-deps fbgemm-gpu-cpu==1.4.2` beside torch 2.9.
 """
 
 import argparse
+import math
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
-from runs import BENCH, HARNESS, harness_metrics, header, row
+from runs import BENCH, HARNESS, ROOT, first_release, harness_metrics, header, row
 
 from harness.config.compose import compose
 from harness.config.job import JobConfig
+from harness.training.table_layout import TableLayout
 
 PLAIN = [sys.executable, str(BENCH / "baselines" / "plain_dlrm.py")]
 KAGGLE = ["recipe=dlrm_kaggle", "preflight.probe=false", "recipe.data.held_out=0"]
@@ -26,34 +32,92 @@ LAYOUTS = {
     "replicas, lazy": ["runtime.execution=lazy"],
     "spmd, lazy": ["runtime.mode=spmd", "runtime.execution=lazy"],
 }
+FLOATS_A_ROW = {"sgd": 16, "adagrad": 32, "rowwise_adagrad": 17}
+_RESULT = re.compile(r"^\s*(?:ROOT )?%?(\S+) = \w+\[([\d,]*)\]", re.MULTILINE)
+_CALL = re.compile(r" (all-to-all|all-gather|reduce-scatter|gather|scatter)\(([^)]*)\)")
 
 
-def speed(repeats: int) -> None:
-    header("Work", "Ours", "Eager PyTorch", "Times as fast", "Target")
-    for batch, steps, target in ((128, 600, 1.5), (2048, 60, 1)):
-        ours, theirs = [], []
-        for _ in range(repeats):
+def speed(options: argparse.Namespace) -> None:
+    header("Batch", "Ours", "Against", "Theirs", "Times as fast", "Target")
+    cases = {
+        128: (400, {"eager": 1.75, "fbgemm": 1.4}),
+        2048: (30, {"fbgemm": 1}),
+    }
+    for batch in options.batches:
+        steps, targets = cases[batch]
+        ours, theirs = [], {kind: [] for kind in targets}
+        for _ in range(options.repeats):
             sizes = [f"train.batch_size={batch}", f"recipe.data.rows={batch * steps}"]
             ours.append(harness_metrics(*KAGGLE, *sizes)["step_ms"])
-            theirs.append(float(subprocess.check_output([*PLAIN, "eager", str(batch), str(steps)])))
-        a, b = median(ours), median(theirs)
-        row(f"step, batch {batch}", f"{a:.2f} ms", f"{b:.2f} ms", f"{b / a:.2f}", target)
+            for kind, times in theirs.items():
+                times.append(float(subprocess.check_output([*PLAIN, kind, str(batch), str(steps)])))
+        for kind, target in targets.items():
+            a, b = median(ours), median(theirs[kind])
+            row(batch, f"{a:.2f} ms", kind, f"{b:.2f} ms", f"{b / a:.2f}", target)
 
 
-def size(repeats: int) -> None:
-    """One run of each, on 2 devices. Memory may be 1.5 times the tables and state, plus 1 GB."""
-    rows = compose("config", JobConfig, KAGGLE).recipe.model.table_rows
-    tenth = f"recipe.model.tables={[-(-count // 10) for count in rows]}"
-    header("Optimiser", "Layout", "Full", "A tenth", "Ratio (at most 1.3)", "Peak", "Allowed")
-    for optimizer, floats in (("sgd", 16), ("adagrad", 32), ("rowwise_adagrad", 17)):
-        for name, layout in LAYOUTS.items():
-            job = [*KAGGLE, *layout, "runtime.devices=2", f"train.optimizer={optimizer}"]
-            job += ["train.lr=0.01", "train.steps=150" if "lazy" in name else "train.steps=300"]
-            full, small = harness_metrics(*job), harness_metrics(*job, tenth)
-            a, b = full["step_ms"], small["step_ms"]
-            peak, allowed = full["peak_rss_mb"] / 1e3, 1.5 * sum(rows) * floats * 4 / 1e9 + 1
-            times = f"{a:.1f} ms", f"{b:.1f} ms", f"{a / b:.2f}"
-            row(optimizer, name, *times, f"{peak:.2f} GB", f"{allowed:.2f} GB")
+def table_work(mode: str, devices: int, source: Path) -> tuple[int, int]:
+    """The bytes that go into a device's table collectives, and the table rows that it indexes."""
+    job = ["recipe=dlrm", "train.optimizer=sgd", "train.steps=1", "recipe.data.held_out=0"]
+    job += [f"runtime.mode={mode}", f"runtime.devices={devices}", "preflight.probe=false"]
+    with tempfile.TemporaryDirectory() as dump:
+        flags = f"--xla_dump_to={dump} --xla_dump_hlo_pass_re=spmd-partitioning"
+        with patch.dict(os.environ, XLA_FLAGS=flags):
+            metrics = harness_metrics(*job, f"train.batch_size={128 * devices}", cwd=source)
+        stage = "after_spmd-partitioning" if mode == "spmd" else "before_optimizations"
+        program = max((path.read_text() for path in Path(dump).glob(f"*{stage}*.txt")), key=len)
+    shapes = {n: [int(s) for s in sizes.split(",") if s] for n, sizes in _RESULT.findall(program)}
+    sent = touched = 0
+    for kind, arguments in _CALL.findall(program):
+        operands = [shapes[name] for name in re.findall(r"[\w.-]+", arguments) if name in shapes]
+        if kind not in ("gather", "scatter"):
+            sent += 4 * sum(map(math.prod, operands))
+        elif operands[0][0] >= 26 * 10_007 // devices:
+            touched += math.prod(operands[1])
+    assert metrics.get("table_bytes_per_step", sent) == sent, "the metric is not the program's"
+    return sent, touched
+
+
+def scale(options: argparse.Namespace) -> None:
+    """At 128 samples a device. The target is at most 1.5 times from 2 devices to 8."""
+    header("Code", "Mode", "Bytes on 2", "On 8", "Ratio", "Rows on 2", "On 8", "Ratio")
+    with first_release() as released:
+        for name, source, mode in (
+            ("ours", ROOT, "replicas"),
+            ("ours", ROOT, "spmd"),
+            ("first release", released, "replicas"),
+        ):
+            work = zip(*(table_work(mode, devices, source) for devices in (2, 8)), strict=True)
+            row(name, mode, *(c for a, b in work for c in (f"{a:,}", f"{b:,}", f"{b / a:.2f}")))
+    header("Terabyte, 256 samples a device", "Bytes", "Rows", "Bytes if all saw all ids", "Rows")
+    layout, ids = TableLayout(128, tiled=True), 256 * 26
+    for devices in (2, 8, 64, 256):
+        ours = layout.round_bytes(ids, devices), 2 * devices * layout.capacity(ids, devices)
+        whole = 4 * ids * (1 + 128 * (devices + 1)), 2 * devices * ids
+        row(f"{devices} devices", *(f"{count:,}" for count in (*ours, *whole)))
+
+
+def size(options: argparse.Namespace) -> None:
+    header("Optimiser", "Layout, on 2 devices", "Full", "A tenth", "Ratio (at most 1.3)")
+    job = [*KAGGLE, "runtime.devices=2", "recipe._target_=table_sizes.Spec"]
+    job += [f"+recipe.repeats={options.repeats}", "--config-dir", str(BENCH / "baselines")]
+    for name in options.layouts:
+        metrics = harness_metrics(*LAYOUTS[name], *job)
+        for optimizer in FLOATS_A_ROW:
+            a, b = metrics[optimizer]
+            row(optimizer, name, f"{a:.1f} ms", f"{b:.1f} ms", f"{a / b:.2f}")
+
+
+def memory(options: argparse.Namespace) -> None:
+    """It may be 1.5 times the tables and their state, plus 1 GB."""
+    rows = compose("config", JobConfig, KAGGLE).recipe.model.total_rows
+    header("Optimiser", "Layout, on 2 devices", "Peak", "Allowed")
+    for optimizer in options.optimizers:
+        for name in options.layouts:
+            job = [*KAGGLE, *LAYOUTS[name], "runtime.devices=2", f"train.optimizer={optimizer}"]
+            peak = harness_metrics(*job, "train.lr=0.01", "train.steps=30")["peak_rss_mb"] / 1e3
+            allowed = 1.5 * rows * FLOATS_A_ROW[optimizer] * 4 / 1e9 + 1
+            row(optimizer, name, f"{peak:.2f} GB", f"{allowed:.2f} GB")
 
 
 def to_first_step(command: list[str]) -> float:
@@ -66,10 +130,10 @@ def to_first_step(command: list[str]) -> float:
     return elapsed
 
 
-def start(repeats: int) -> None:
+def start(options: argparse.Namespace) -> None:
     ours, theirs = [], []
     with tempfile.TemporaryDirectory() as output:
-        for _ in range(repeats):
+        for _ in range(options.repeats):
             ours.append(
                 to_first_step([*HARNESS, "recipe=dlrm", "train.steps=1", f"output={output}"])
             )
@@ -80,10 +144,15 @@ def start(repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "size": size, "start": start}
+    parts = {"speed": speed, "scale": scale, "size": size, "memory": memory, "start": start}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--repeats", type=int, default=3)
+    for flag, every in ("layouts", LAYOUTS), ("optimizers", FLOATS_A_ROW), ("batches", (128, 2048)):
+        every = list(every)
+        parser.add_argument(
+            f"--{flag}", nargs="+", type=type(every[0]), choices=every, default=every
+        )
     options = parser.parse_args()
     for part in options.parts:
-        parts[part](options.repeats)
+        parts[part](options)

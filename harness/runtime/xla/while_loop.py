@@ -7,6 +7,7 @@ and its `scan` has a fixed length.
 import torch
 import torch_xla
 import torch_xla.core.xla_builder as xb
+import torch_xla.runtime as xr
 from torch_xla.core import xla_op_registry
 
 from harness.runtime.protocol import LoopBody, Tensors
@@ -35,6 +36,12 @@ def repeat(body: LoopBody, values: Tensors) -> Tensors:
     parameters = []
     for number, tensor in sorted(context.device_parameter_id_tensor_mapping().items()):
         if number not in operand_of:
+            if xr.is_spmd():
+                # The compiler would take it for one device's own, and abort the process.
+                raise ValueError(
+                    "Under SPMD the body of `repeat` can use no Python number but 0 and 1, and no "
+                    "tensor from outside. Put them among its values."
+                )
             operand_of[number] = len(operands)
             operands.append(tensor)
         parameters.append(operand_of[number])

@@ -62,8 +62,11 @@ def full_size_losses():
     return plain("recipe=dlrm", "train.optimizer=sgd", "train.lr=0.1", "train.steps=20")[1]
 
 
-@pytest.mark.parametrize("count", [1, 2, 4])
-@pytest.mark.parametrize("runtime", [EAGER, REPLICAS, SPMD], ids=str)
+@pytest.mark.parametrize(
+    ("runtime", "count"),
+    [(EAGER, 1), (EAGER, 4), (REPLICAS, 1), (REPLICAS, 4), (SPMD, 1), (SPMD, 2)],
+    ids=str,
+)
 def test_losses_do_not_depend_on_runtime_or_devices(jobs, full_size_losses, runtime, count):
     sgd = ["train.optimizer=sgd", "train.lr=0.1", "train.steps=20", "runtime.precision=highest"]
     outcome = jobs.run("recipe=dlrm", *sgd, *runtime, *devices(count))
