@@ -29,6 +29,7 @@ are_pending = _part("_check_tensor_need_materialization", "any")
 lower_to_hlo = _part("_get_xla_tensors_hlo", "any")
 lowering = _part("lowering", "any")
 collective_token = _part("_get_all_reduce_token", "any")
+set_collective_token = _part("_set_all_reduce_token", "any")
 start_one_process = _part("initialize_singleprocess", "any", pjrt)
 start_pool_process = _part("initialize_multiprocess", "any", pjrt)
 
