@@ -80,7 +80,7 @@ def _run_jobs(name: str, arguments: list[str], result_note: str, started: float)
     swept: list[list[str]] = []
     results: list[Result] = []
 
-    def run_job(config: CommandConfig) -> None:
+    def run_job(config: CommandConfig) -> HarnessError | None:
         nonlocal started
         if number := received():
             raise Signalled(number)
@@ -90,6 +90,7 @@ def _run_jobs(name: str, arguments: list[str], result_note: str, started: float)
         started = time.monotonic()
         if results[-1].exit_code > 128:
             raise Signalled(results[-1].exit_code - 128)
+        return results[-1].failure
 
     try:
         for_each_job(COMMANDS[name], command.Config, arguments, run_job, swept.extend)

@@ -1,8 +1,7 @@
 """From command-line arguments to validated configs."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import Any, TypeVar
 
 import hydra
@@ -33,13 +32,13 @@ def for_each_job(
     config_name: str,
     schema: type[ConfigT],
     arguments: list[str],
-    run_job: Callable[[ConfigT], None],
+    run_job: Callable[[ConfigT], object],
     on_sweep: Callable[[list[list[str]]], None] | None = None,
 ) -> None:
     """Call `run_job` once, once per job of a sweep, or not at all for `--help` and `--cfg`.
 
     Every job of a sweep is validated before the first one runs. `on_sweep` is then given the
-    arguments in which they differ.
+    arguments in which they differ. `run_job` may return the error with which its job failed.
     """
     learn(arguments)
     split = arguments.index("--") if "--" in arguments else len(arguments)
@@ -51,12 +50,10 @@ def for_each_job(
     for keys in composition.jobs if trailing else ():
         _append(keys, schema.trailing_key or "", trailing)
     jobs = [validate(schema, _as_meant(schema, keys, arguments)) for keys in composition.jobs]
-    if composition.folder:
-        _record_sweep(Path(expand_home(composition.folder)), composition.record)
-        if on_sweep:
-            on_sweep(composition.swept)
-    for job in jobs:
-        run_job(job)
+    if composition.swept and on_sweep:
+        on_sweep(composition.swept)
+    if composition.hooks:
+        composition.hooks.run([partial(run_job, job) for job in jobs])
 
 
 def compose(config_name: str, schema: type[ConfigT], overrides: list[str]) -> ConfigT:
@@ -90,13 +87,6 @@ def _as_meant(schema: type[CommandConfig], keys: Any, arguments: list[str]) -> A
 
 def _expanded(value: Any) -> Any:
     return expand_home(value) if isinstance(value, str) else value
-
-
-def _record_sweep(folder: Path, record: str) -> None:
-    # Each job says for itself that its folder cannot be written.
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "multirun.yaml").write_text(record, "utf-8")
 
 
 def _append(keys: Any, dotted_key: str, arguments: list[str]) -> None:

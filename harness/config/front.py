@@ -4,6 +4,7 @@ Hydra parses the flags and answers `--help`, `--cfg` and `--info`. Its own way o
 makes folders and stores the config before anything is validated, so the harness does that itself.
 """
 
+import copy
 import io
 import os
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 import hydra
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
@@ -25,22 +27,22 @@ from omegaconf.errors import OmegaConfBaseException
 
 from harness.config.arguments import respelled
 from harness.config.fields import entries
+from harness.config.hooks import Composed, Hooks, job_records, task_overrides, without_hydra
 from harness.console import relay, warn
 from harness.errors import ConfigError
 from harness.paths import CONF, expand_home
 from harness.redact import MASK, learn, redact_json
 
-_WITHOUT_EFFECT = ("callbacks", "output_subdir", "job.chdir", "job.env_set")
+_WITHOUT_EFFECT = ("job.chdir", "job.env_set")
 
 
 @dataclass
 class Composition:
     # The keys of each job, resolved.
     jobs: list[dict[str, Any]] = field(default_factory=list)
-    # Of a sweep: each job's own arguments, its folder, and the text of multirun.yaml.
+    # Of a sweep: each job's own arguments.
     swept: list[list[str]] = field(default_factory=list)
-    folder: str | None = None
-    record: str = ""
+    hooks: Hooks | None = None
 
 
 def compose_jobs(config_name: str, schema: type, arguments: list[str]) -> Composition:
@@ -115,7 +117,8 @@ class _Front(Hydra):
         _warn_of_unused(config)
         HydraConfig.instance().set_config(config)
         folder = str(config.hydra.run.dir)
-        self._add_job(config, None if folder == "." else folder)
+        job = self._add_job(config, None if folder == "." else folder)
+        self.composition.hooks = Hooks(Callbacks(config), config_name, [job])
 
     def multirun(self, config_name: str | None, overrides: list[str], **_: Any) -> None:  # type: ignore[override]
         whole = self._compose(config_name, overrides, RunMode.MULTIRUN)
@@ -123,21 +126,27 @@ class _Front(Hydra):
         _warn_of_unused(whole)
         params = [f"{key}={value}" for key, value in (whole.hydra.sweeper.params or {}).items()]
         parser = OverridesParser.create(self.config_loader)
-        parsed = parser.parse_overrides([*map(respelled, params), *whole.hydra.overrides.task])
+        parsed = parser.parse_overrides([*map(respelled, params), *task_overrides(whole)])
         [jobs] = BasicSweeper.split_arguments(parsed, None)
         if not jobs:
             raise ConfigError("This sweep has no job: one of its keys has no values to take.")
         swept = {override.get_key_element() for override in parsed if override.is_sweep_override()}
+        composed = []
         for number, job in enumerate(jobs):
             config = self.config_loader.load_sweep_config(whole, list(job))
             with open_dict(config):
                 config.hydra.job.id = config.hydra.job.num = number
             HydraConfig.instance().set_config(config)
             sweep = config.hydra.sweep
-            self.composition.folder = self.composition.folder or str(sweep.dir)
-            self._add_job(config, _absolute(f"{sweep.dir}/{sweep.subdir}"))
+            if not number:
+                record = Path(_absolute(str(sweep.dir))) / "multirun.yaml"
+            composed.append(self._add_job(config, _absolute(f"{sweep.dir}/{sweep.subdir}")))
+            # `${now:...}` is cached, and so is one time for all jobs.
+            OmegaConf.copy_cache(config, whole)
             self.composition.swept.append([one for one in job if one.partition("=")[0] in swept])
-        self.composition.record = OmegaConf.to_yaml(self._hidden(whole))
+        records = {record: OmegaConf.to_yaml(self._hidden(copy.deepcopy(whole)))}
+        hooks = Hooks(Callbacks(whole), config_name, composed, Composed(whole, records))
+        self.composition.hooks = hooks
 
     def _compose(
         self, config_name: str | None, overrides: list[str], run_mode: RunMode, **options: Any
@@ -150,16 +159,23 @@ class _Front(Hydra):
                 sys.path.append(str(Path(source.path).resolve()))
         return config
 
-    def _add_job(self, config: DictConfig, output: str | None) -> None:
-        if output:
-            config.output = output
+    def _add_job(self, config: DictConfig, output: str | None) -> Composed:
         with flag_override(config.hydra, "readonly", False):
             config.hydra.runtime.output_dir = _absolute(output or ".")
-        with open_dict(config):
-            keys = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        # It holds a copy, from which `${hydra:...}` is read.
+        HydraConfig.instance().set_config(config)
+        keys = without_hydra(config)
+        if output:
+            keys.output = output
+        OmegaConf.copy_cache(config, keys)
         self._learn(_resolved(keys))
         job: Any = OmegaConf.to_container(keys, resolve=True, throw_on_missing=True)
+        OmegaConf.copy_cache(keys, config)
         self.composition.jobs.append(job)
+        if config.hydra.output_subdir is None:
+            return Composed(config, {}, keys)
+        folder = Path(config.hydra.runtime.output_dir) / str(config.hydra.output_subdir)
+        return Composed(config, job_records(self._hidden(copy.deepcopy(config)), folder), keys)
 
     def _learn(self, keys: Any) -> None:
         learn(keys)

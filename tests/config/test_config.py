@@ -33,6 +33,7 @@ from tests.jobs import config_of
         ("recipe=dlrm preflight.skip=[a,b", "close each bracket"),
         ("recipe=dlrm output=gs://bucket/run", "train.checkpoint_root=URL"),
         ("-m recipe=dlrm seed=1,2 output=gs://bucket/run", "train.checkpoint_root=URL"),
+        ("recipe=gptj recipe.offload_folder=gs://bucket/spill", "cannot be a URL"),
         ("recipe=dlrm hydra.run.dir=gs://bucket/run", "cannot be a URL"),
         ("-m recipe=dlrm seed=range(0,0)", "has no job"),
         ("-m recipe=dlrm seed=interval(0,1)", "does not support"),

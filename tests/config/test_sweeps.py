@@ -1,10 +1,14 @@
 """Exit 0 means that every job of a sweep ran and passed."""
 
+import re
+from pathlib import Path
+
 import pytest
 import yaml
 
 from harness.commands import explain
-from harness.errors import Interrupted
+from harness.config.compose import for_each_job
+from harness.errors import Interrupted, OccupiedError
 
 
 @pytest.fixture(autouse=True)
@@ -67,3 +71,79 @@ def test_hydras_own_keys_still_shape_a_sweep(command, tmp_path):
 def test_a_key_of_hydras_that_does_nothing_is_named(command):
     code, text = command("explain", "log=a.log", "hydra.job.chdir=true")
     assert (code, "hydra.job.chdir has no effect" in text) == (0, True)
+
+
+class Witness:
+    """A Hydra callback that prints each event, and how many results there are by then."""
+
+    def __getattr__(self, event):
+        def note(config, job_return=None, **_):
+            results = len(list(Path().rglob("result.json")))
+            print("event", event, results, job_return.status.name if job_return else "-")
+
+        return note
+
+
+@pytest.mark.parametrize(
+    ("keys", "events"),
+    [
+        (
+            ["log=a.log"],
+            "run_start 0 -, job_start 0 -, job_end 1 COMPLETED, run_end 1 COMPLETED",
+        ),
+        (
+            ["-m", "log=b.log,a.log"],
+            "multirun_start 0 -, job_start 0 -, job_end 1 FAILED, job_start 1 -, "
+            "job_end 2 COMPLETED, multirun_end 2 -",
+        ),
+    ],
+)
+def test_hydras_callbacks_are_called_around_the_work(command, keys, events):
+    _, text = command("explain", *keys, f"+hydra.callbacks.a._target_={__name__}.Witness")
+    assert ", ".join(re.findall("event on_(.*)", text)) == events, text
+
+
+def test_hydra_stores_the_config_without_its_secrets(command, tmp_path):
+    keys = ["log=a.log", "hydra.run.dir=o", "hydra.output_subdir=.hydra"]
+    code, text = command("explain", *keys, "+hydra.job.env_set.HF_TOKEN=pl4nted-Secr3t")
+    stored = {path.name: path.read_text() for path in (tmp_path / "o/.hydra").iterdir()}
+    assert (code, "pl4nted" in str(stored)) == (0, False), text
+    assert yaml.safe_load(stored["overrides.yaml"]) == ["log=a.log"]
+    assert yaml.safe_load(stored["config.yaml"])["log"] == "a.log"
+    assert yaml.safe_load(stored["hydra.yaml"])["hydra"]["output_subdir"] == ".hydra"
+
+
+@pytest.mark.parametrize("subdir", [".hydra", "new"])
+def test_a_refused_sweep_leaves_its_folder_as_it_was(command, tmp_path, monkeypatch, subdir):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def refuse(config, result):
+        raise OccupiedError("It is taken.")
+
+    command("explain", "-m", "log=a.log,b.log", "output=o", "hydra.output_subdir=.hydra")
+    before = contents()
+    monkeypatch.setattr(explain, "execute", refuse)
+    code, _ = command("explain", "-m", "log=c,d", "output=o", f"hydra.output_subdir={subdir}")
+    assert (code, contents()) == (2, before)
+
+
+def jobs_of(*arguments):
+    jobs = []
+    for_each_job("explain", explain.Config, list(arguments), jobs.append)
+    return jobs
+
+
+def test_interpolations_are_each_jobs_own_but_the_time_is_the_sweeps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    typed = "log=${hydra:sweep.dir}/${hydra:job.num}/x,${output}/x,${hydra:runtime.output_dir}/x"
+    jobs = jobs_of("-m", typed)
+    [record] = tmp_path.rglob("multirun.yaml")
+    folders = [record.parent / name for name in "012"]
+    assert [Path(job.output) for job in jobs] == folders
+    assert [Path(job.log).absolute().parent for job in jobs] == folders
+
+
+def test_a_run_has_one_time():
+    [job] = jobs_of("log=o/${now:%f}", "hydra.run.dir=o/${now:%f}")
+    assert job.log == job.output
