@@ -39,10 +39,14 @@ KEYS = (
 )
 FINE_TUNING = (
     f"train.init_from={PRETRAINED}",
-    "recipe.data.size=64",
+    "recipe.data.size=48",
     "train.optimizer=adamw",
-    "train.lr=0.001",
-    "train.eval_every=20",
+    # These weights are several times the size of new ones, and AdamW's steps do not grow with them.
+    "train.lr=0.01",
+    "train.steps=90",
+    "train.decay_start=30",
+    "train.decay_steps=60",
+    "train.eval_every=30",
 )
 
 
