@@ -30,7 +30,6 @@ TEXT_FILES = (
     "special_tokens_map.json",
     "tokenizer_config.json",
     "chat_template.jinja",
-    "chat_template.json",
     GENERATION_CONFIG,
 )
 # Models whose main branch is in fp32, and their branch with the same weights in half the bytes.

@@ -158,8 +158,8 @@ class _Module:
         for node, where in nodes:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._note_import(node, replace(where, line=node.lineno, imported=True))
-        for name in _rebound(tree):
-            self._aliases.pop(name, None)
+        for hidden in _rebound(tree):
+            self._aliases.pop(hidden, None)
         calls = {id(node.func): node for node, _ in nodes if isinstance(node, ast.Call)}
         inner = {id(node.value) for node, _ in nodes if isinstance(node, ast.Attribute)}
         for node, where in nodes:
@@ -191,9 +191,9 @@ class _Module:
                 if name := self._full_name(owner):
                     known = isinstance(attribute, ast.Constant)
                     yield f"{name}.{ast.literal_eval(attribute)}" if known else name
-            case ast.Subscript(table, ast.Constant(str(name)), ast.Store()):
+            case ast.Subscript(table, ast.Constant(str(module)), ast.Store()):
                 if self._full_name(table) == "sys.modules":
-                    yield name
+                    yield module
 
     def _walk(self, tree: ast.Module) -> Iterator[tuple[ast.AST, Use]]:
         """Each node, with the circumstances under which it runs."""
@@ -253,7 +253,8 @@ class _Module:
     def _full_name(self, node: ast.expr) -> str | None:
         parts: list[str] = []
         while isinstance(node, ast.Attribute):
-            node, parts = node.value, [node.attr, *parts]
+            parts.insert(0, node.attr)
+            node = node.value
         # A name that two imports bind may be either.
         targets = self._aliases.get(node.id, ()) if isinstance(node, ast.Name) else ()
         return ".".join([*targets, *parts]) if len(targets) == 1 else None

@@ -173,7 +173,7 @@ class SharedQueue:
             sequence.record(result.update)
 
     async def _remove_unwanted(self) -> None:
-        await self._streams.remove(await self._unwanted.get())
+        await self._streams.remove([await self._unwanted.get()])
 
 
 class Consumer:

@@ -125,11 +125,11 @@ class Streams:
         """Renew this server's keys, and remake the stream and its group if they are lost."""
         await self.put([])
 
-    async def remove(self, entry: str) -> None:
-        """Remove an entry. Whoever holds it finds out with its next report."""
+    async def remove(self, entries: list[str]) -> None:
+        """Remove entries. Whoever holds one finds out with its next report."""
         async with self._redis.pipeline() as batch:
-            batch.xack(self._work, _GROUP, entry).xdel(self._work, entry)
-            await batch.delete(self._progress(entry)).execute()
+            batch.xack(self._work, _GROUP, *entries).xdel(self._work, *entries)
+            await batch.delete(*map(self._progress, entries)).execute()
 
     async def missing(self, entries: list[str]) -> set[str]:
         async with self._redis.pipeline(transaction=False) as batch:
@@ -212,7 +212,7 @@ class Streams:
             await self.missing([work.entry])
             await self.report([(work, TicketUpdate(ticket=0, at=0, update=Update(id=0)))])
             await self.results(wait=False)
-            await self.remove(work.entry)
+            await self.remove([work.entry])
         await self.leave()
         await self._redis.delete(self._work)
 
@@ -231,5 +231,5 @@ class Streams:
                 order = Submit.model_validate_json(fields["order"])
                 opened.append(Work(entry, fields["origin"], order))
             except (KeyError, ValidationError):
-                await self.remove(entry)
+                await self.remove([entry])
         return opened
