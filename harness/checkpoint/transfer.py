@@ -17,6 +17,8 @@ _Result = TypeVar("_Result")
 
 # How many files one rank holds in memory on their way, and how many small requests it has open.
 FILES_AT_ONCE, REQUESTS_AT_ONCE = 8, 32
+# How much of the state goes into one file, or to a device in one transfer.
+PIECE_BYTES = 16 << 20
 # gcsfs itself tries 408, 429, 5xx and lost connections six times. These are for what it leaves,
 # and for network disks.
 RETRY_WAITS_S = (0.5, 2.0, 8.0)
@@ -35,6 +37,12 @@ class StorageOutage(StorageError):
     """Storage kept failing. It ends a run as a failed worker does, since a restart may help."""
 
     exit_code, kind = WorkerError.exit_code, WorkerError.kind
+
+
+def bytes_in_flight(own_bytes: int) -> int:
+    """The host memory that a rank needs to save or load its `own_bytes` of a checkpoint."""
+    # A file is there as tensors, in safetensors' two buffers and in the request's body.
+    return 4 * min(own_bytes, FILES_AT_ONCE * PIECE_BYTES)
 
 
 def request(action: Action, url: str, call: Callable[[], _Result]) -> _Result:

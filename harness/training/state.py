@@ -7,13 +7,12 @@ from itertools import starmap
 import torch
 from torch import Tensor
 
+from harness.checkpoint.transfer import PIECE_BYTES
 from harness.runtime.protocol import Runtime, Step, Tensors
 from harness.training import lines
 from harness.training.restore import SavedRows
 from harness.training.table_layout import round_up
 from harness.training.task import InitialState, Rows
-
-PIECE_BYTES = 16 << 20
 
 
 class DeviceState:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from harness.checkpoint.transfer import bytes_in_flight
 from harness.config.job import JobConfig, Needs, RecipeSpec
 from harness.config.schema import Count, Section, Texts, TrainConfig
 from harness.errors import InputError
@@ -136,13 +137,15 @@ class DlrmSpec(RecipeSpec):
         activations = batch * sum(map(sum, model.layers.values()))
         working = 4 * weights + 4 * (looked_up + activations) * _FLOAT
         disk = config.checkpoint_disk(saved + 2 * weights)
+        # SIGTERM may ask any run for a checkpoint.
+        saving = bytes_in_flight(saved // (placement.host_count * placement.processes))
         if files := self._files_if_any():
             disk[criteo.cache_root()] = criteo.cache_bytes_needed(files)
         tables, stored = held["table"] * devices, sum(held.values()) * devices
         state = f" and {format_bytes(stored - tables)} of optimiser state" if squares else ""
         return Needs(
             device_bytes=sum(held.values()) + working,
-            process_bytes=_RANK_BUFFER_BYTES,
+            process_bytes=_RANK_BUFFER_BYTES + saving,
             disk_bytes=disk,
             packages=("numpy", "safetensors", *(["pyarrow"] if self.data.path else [])),
             summary=f"{format_bytes(tables)} of tables{state}",

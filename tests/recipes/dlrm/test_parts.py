@@ -30,6 +30,7 @@ def test_published_sizes(name, rows, top_inputs, tables):
     needs = config.recipe.needs(config, Placement(device="cpu", reason="", devices=8, processes=1))
     assert tables in needs.summary
     assert 1 < needs.device_bytes / (rows * model.width * 4 / 8) < 1.1
+    assert needs.process_bytes > 700e6, "a save holds about 530 MB beside the shuffle"
 
 
 @given(st.integers(0, 53), st.integers(0, 53))
