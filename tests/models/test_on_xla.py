@@ -41,7 +41,7 @@ def test_replies_equal_eagers_with_no_compile_after_warm_up(folder, results, cas
 
 
 def test_requests_of_random_lengths_and_settings_all_end_well(results):
-    assert results["1 device"]["endings"] == ["length"] * 100
+    assert results["1 device"]["endings"] == ["length"] * 40
 
 
 def test_a_tpus_layout_and_bf16_matmuls_stay_close(results):

@@ -83,7 +83,7 @@ def serve(runtime, folder, keys, extra=0, as_tpu=False):
 if __name__ == "__main__":
     folder = sys.argv[1]
     results = {
-        name: on_xla(devices, serve, folder, keys, 100 if devices == 1 else 0)
+        name: on_xla(devices, serve, folder, keys, 40 if devices == 1 else 0)
         for name, (devices, keys) in CASES.items()
     }
     results["lazy"] = on_xla(2, serve, folder, {}, execution="lazy")

@@ -113,6 +113,7 @@ def _ids(scores: Tensor) -> Tensor:
 
 def _best(scores: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's largest score and the first id that has it, as columns."""
+    # `argmax` would be one pass, but with it the process crashed on a sharded grid.
     best = scores.amax(1, keepdim=True)
     return best, torch.where(scores == best, _ids(scores), scores.shape[1] - 1).amin(
         1, keepdim=True
