@@ -84,7 +84,7 @@ class _Split:
             return runtime.put({"all": next(pieces)}, split=True)["all"]
         state = {"all": runtime.zeros(self._block_shape, self._rows.dtype)}
         for start in self._starts() if self._rows.initial else ():
-            piece = runtime.put({"piece": next(pieces)}, split=True)
+            piece = self._put("piece", next(pieces))
             # Waiting for a result keeps the pieces from piling up ahead of the device.
             runtime.fetch(self._write(state, piece | self._positions(start))["written"], True)
             self._alive()
@@ -112,9 +112,12 @@ class _Split:
         last = self._block - self._piece
         return [*range(0, last, self._piece), last]
 
+    def _put(self, name: str, blocks: Tensor) -> Tensors:
+        return self._runtime.put({name: blocks}, split=True)
+
     def _positions(self, start: int) -> Tensors:
         positions = torch.arange(start, start + self._piece, dtype=torch.int32)
-        return self._runtime.put({"positions": positions.repeat(len(self._runtime.blocks))}, True)
+        return self._put("positions", positions.repeat(len(self._runtime.blocks)))
 
     def _host_pieces(self) -> Iterator[Tensor]:
         """The first value of this rank's blocks, at each of `_starts`."""
@@ -187,11 +190,19 @@ class _Dealt(_Split):
         by_owner = rows[: count * self._piece].view(count, self._devices, -1, self._layout.width)
         return by_owner.transpose(1, 2).reshape(count, self._piece, *self._row_shape)
 
+    def _put(self, name: str, blocks: Tensor) -> Tensors:
+        placed = super()._put(name, blocks)
+        if self._runtime.parts > 1:
+            # XLA's CPU client queues a launch whose input is still on its way. Another rank's
+            # then waits behind it, and their collective never meets. Reading awaits the input.
+            self._runtime.fetch(placed[name], split=True)
+        return placed
+
     def _positions(self, start: int) -> Tensors:
         """Every owner keeps its share of a device's piece in the same lines."""
         firsts = (torch.arange(self._devices) * self._block + start) // self._unit
         positions = (firsts.unsqueeze(1) + torch.arange(self._piece // self._unit)).flatten().int()
-        return self._runtime.put({"positions": positions.repeat(len(self._runtime.blocks))}, True)
+        return self._put("positions", positions.repeat(len(self._runtime.blocks)))
 
     def _host_pieces(self) -> Iterator[Tensor]:
         for piece in super()._host_pieces():
