@@ -7,3 +7,4 @@ recipe:
   all_reduce_mb: null   # of each device. Default: 128 on TPU, 8 on CPU
   rounds: 15            # of each timing, of which the best counts
   slow_factor: null     # a device fails at this many times the median. Default: 1.2 on TPU, 3 on CPU
+  sustain_s: null       # of each load that is set against the chip's peak. Default: 1 on TPU, 0 on CPU

@@ -59,7 +59,9 @@ def execute(config: QualifyConfig, result: Result) -> None:
     if other:
         theirs = other.side()
         baseline = theirs.measured
-        lacking = [_lacking(row) for row in theirs.rows if row.failed and row.check == "run"]
+        lacking = [
+            _lacking(row) for row in theirs.rows if row.failed and row.check in ("run", "costs")
+        ]
     conclude(config, result, folder, candidate.side(), baseline, lacking)
 
 

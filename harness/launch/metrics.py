@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from statistics import median
 from typing import Any
 
 from harness import events
@@ -17,8 +18,8 @@ class RunMetrics:
         self._losses = array("d")
         self._evaluations: list[dict[str, Any]] = []
         self._curve_summary: dict[str, Any] = {}
-        self._timed_steps = self._timed_samples = 0
-        self._timed_s = 0.0
+        self._timed_samples = 0
+        self._seconds = array("d")
         self._script: ScriptMetrics | None = None
 
     def add(self, event: events.Event) -> None:
@@ -35,9 +36,8 @@ class RunMetrics:
                 self._values.setdefault("first_step_s", time.monotonic() - self._started)
                 self._losses.append(event.loss)
                 if event.seconds is not None:
-                    self._timed_steps += 1
                     self._timed_samples += event.samples
-                    self._timed_s += event.seconds
+                    self._seconds.append(event.seconds)
             case events.ScriptStarted(rank=None):
                 # A script decides for itself where a restart begins, so only the last run counts.
                 self._script = ScriptMetrics(self._started)
@@ -64,8 +64,10 @@ class RunMetrics:
             metrics |= {"evaluations": list(self._evaluations), **self._curve_summary}
         if self._losses:
             metrics |= {"steps": len(self._losses), **thinned(self._losses)}
-        if self._timed_steps:
-            metrics["step_ms"] = 1000 * self._timed_s / self._timed_steps
-            metrics["samples_per_s"] = self._timed_samples / self._timed_s
+        if self._seconds:
+            total_s = sum(self._seconds)
+            metrics["step_ms"] = 1000 * total_s / len(self._seconds)
+            metrics["step_ms_p50"] = 1000 * median(self._seconds)
+            metrics["samples_per_s"] = self._timed_samples / total_s
             metrics["samples_per_s_per_device"] = metrics["samples_per_s"] / self._devices
         return metrics

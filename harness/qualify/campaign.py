@@ -62,7 +62,7 @@ class Campaign:
             if trial.sequential:
                 # A baseline that is saved must have enough runs for later comparisons.
                 saved = self._suite.repeats if config.save_baseline else 0
-                trial.case.repeats = max(LOOKS[0], saved)
+                trial.case = trial.case.model_copy(update={"repeats": max(LOOKS[0], saved)})
 
     @property
     def environment(self) -> Environment:
@@ -89,11 +89,11 @@ class Campaign:
         config = self._config
         for trial in self.trials:
             # A case with several runs is there to be compared, if only by a later `compare`.
-            of_use = bool(config.baseline_python or config.save_baseline) or len(trial.runs) > 1
+            of_use = bool(config.baseline_python or config.save_baseline or trial.case.repeats != 1)
             if stored and not config.save_baseline:
                 of_use = trial.name in stored.cases and "flops" in stored.cases[trial.name].costs
             wanted = of_use if config.costs is None else config.costs
-            if wanted and trial.passed and (run := trial.measure_costs()):
+            if wanted and (run := trial.measure_costs()):
                 show_progress(f"{trial.name}.costs", of_exit_code(run.code), run.seconds)
 
     def check(self) -> None:
@@ -131,10 +131,11 @@ def run_trials(
     `baseline` is measured now, and `stored` was measured before.
     """
     began, rounds = time.monotonic(), _Rounds(candidate, baseline)
-    while any(trial.wants_a_run for side in rounds.sides for trial in side.trials):
-        rounds.run(lambda trial: trial.wants_a_run)
+    rounds.run(lambda trial: trial.wants_a_run)
     for side in rounds.sides:
         side.measure_costs(stored)
+    while any(trial.wants_a_run for side in rounds.sides for trial in side.trials):
+        rounds.run(lambda trial: trial.wants_a_run)
     candidate.check()
     if not candidate.budget_s:
         return

@@ -79,7 +79,9 @@ class Trial:
 
     def measure_costs(self) -> Run | None:
         """This takes a run of its own, because dumping the programs slows their compiles."""
-        if "compiles" in self.runs[0].metrics and "costs" not in self.runs[0].result:
+        if not self.runs or (first := self.runs[0]).code:
+            return None
+        if "compiles" in first.metrics and "costs" not in first.result:
             self._costs_run = self._run("costs", "runtime.costs=true")
         return self._costs_run
 

@@ -13,8 +13,8 @@ from harness.placement import Placement
 
 # CPU devices share their cores, so their times differ by much more than those of chips.
 _DEFAULTS: dict[str, dict[str, float]] = {
-    "tpu": {"matmul_size": 4096, "all_reduce_mb": 128, "slow_factor": 1.2},
-    "cpu": {"matmul_size": 512, "all_reduce_mb": 8, "slow_factor": 3},
+    "tpu": {"matmul_size": 4096, "all_reduce_mb": 128, "slow_factor": 1.2, "sustain_s": 1},
+    "cpu": {"matmul_size": 512, "all_reduce_mb": 8, "slow_factor": 3, "sustain_s": 0},
 }
 
 
@@ -23,12 +23,14 @@ class DevicesSpec(RecipeSpec):
     all_reduce_mb: Annotated[float, Field(ge=0.001)] | None
     rounds: Count
     slow_factor: Annotated[float, Field(gt=1)] | None
+    sustain_s: Annotated[float, Field(ge=0, le=60)] | None = None
 
     main = "recipes.devices.recipe:main"
     trains = False
 
     def setting(self, key: str, device: str) -> float:
-        return getattr(self, key) or _DEFAULTS[device][key]
+        value = getattr(self, key)
+        return _DEFAULTS[device][key] if value is None else value
 
     def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
         if config.runtime.mode != "replicas":

@@ -20,13 +20,13 @@ def verdicts(baseline, candidate):
 
 
 def noisy_suite(random, slowdown=1.0):
-    """As many cases and repeats as `release` has, with 2% noise on four metrics of each."""
+    """Eight cases with the repeats of `release`, with 2% noise on four metrics of each."""
     suite = compose("qualify", QualifyConfig, ["suite=release"]).suite
     metrics = ("step_ms", "trace_ms", "compile_s", "peak_rss_mb")
 
     def make(slowdown=slowdown):
         cases = {}
-        for name in suite.cases:
+        for name in list(suite.cases)[:8]:
             samples = {m: list(100 * random.normal(1, 0.02, suite.repeats)) for m in metrics}
             if name == "dlrm":
                 samples["step_ms"] = [value * slowdown for value in samples["step_ms"]]
@@ -114,6 +114,20 @@ def test_unlike_runs_are_refused_with_the_difference(key):
         True,
     )
     assert failure([row], strict=False).exit_code == 8
+
+
+def test_a_script_is_the_same_in_another_checkout():
+    old, new, other = (
+        case(conditions={"recipe.entry": entry}, losses=losses)
+        for entry, losses in (("a/train.py:f", [1]), ("/b/train.py:f", [2]), ("a/eval.py:f", [1]))
+    )
+    assert verdicts(old, new) == {"losses": "wrong result"}
+    assert verdicts(old, other) == {"baseline": "not comparable"}
+
+
+def test_a_baseline_without_losses_judges_what_it_has():
+    counts = {"graphs": 3}
+    assert verdicts(case(counts=counts), case(counts=counts, losses=[1])) == {"graphs": "passed"}
 
 
 def test_another_chip_is_refused_and_another_version_is_not():

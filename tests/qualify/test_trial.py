@@ -1,5 +1,6 @@
 """A case's arguments and verdicts, with results that are made up."""
 
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from harness.config.compose import compose
 from harness.placement import Placement
 from harness.pod.fan_out import gravest_host
 from harness.qualify.config import Case, QualifyConfig
+from harness.qualify.revision import script_revision
 from harness.qualify.runner import Run
 from harness.qualify.trial import Trial
 
@@ -64,3 +66,19 @@ def test_the_gravest_host_speaks_for_a_pod():
     verdicts = ("passed", "regression", "interrupted", "wrong result")
     assert gravest_host([{}, *({"qualify": {"verdict": word}} for word in verdicts)]) == 4
     assert gravest_host([{}, {"qualify": {"verdict": "interrupted"}}]) is None
+
+
+@pytest.mark.parametrize(("last", "verdict"), [(12000, "passed"), (12500, "wrong result")])
+def test_a_resume_is_compared_step_by_step_when_losses_are_thinned(last, verdict):
+    whole = {"steps": 12000, "losses": list(range(2, 12001, 2)), "losses_stride": 2}
+    runner = Canned(whole, {"steps": 6000, "losses": [*range(6001, 12000), last]})
+    assert tried(runner, steps=12000, checks=["resume"]).check("resume").verdict == verdict
+
+
+def test_a_script_has_the_revision_of_its_checkout(tmp_path):
+    git = ["git", "-C", tmp_path, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "first"], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)
+    assert script_revision(f"{tmp_path}/train.py:main") == commit[:10]
+    assert script_revision(f"{tmp_path}/absent/train.py") is None

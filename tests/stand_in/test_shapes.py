@@ -94,8 +94,12 @@ def test_the_server_passes_its_self_check_on_a_whole_host(stand_in):
 
 def test_the_device_test_checks_every_collective_across_processes(stand_in):
     small = ["recipe.matmul_size=64", "recipe.all_reduce_mb=0.01", "recipe.slow_factor=1000"]
-    metrics = stand_in.become("v4-8").run("recipe=devices", *small).metrics
+    metrics = stand_in.become("v4-8").run("recipe=devices", "recipe.sustain_s=0.05", *small).metrics
     assert len(metrics["matmul_ms"]) == 4
+    peaks = {name: metrics[name] / share for name, share in metrics["peak_shares"].items()}
+    assert peaks == pytest.approx(
+        {"bf16_tflop_s": 275, "memory_gb_s": 1200, "interconnect_gb_s": 300}
+    )
 
 
 SCRIPT = """

@@ -26,7 +26,7 @@ def smoke(folder: Path) -> None:
     began = time.monotonic()
     verdict = qualify(folder / "smoke", "suite=smoke", "runtime.devices=2")["verdict"]
     header("Work", "Verdict", "Time", "Target")
-    row("`suite=smoke` on 2 devices", verdict, f"{time.monotonic() - began:.0f} s", "300 s")
+    row("`suite=smoke` on 2 devices", verdict, f"{time.monotonic() - began:.0f} s", "75 s")
 
 
 def alarms(folder: Path) -> None:

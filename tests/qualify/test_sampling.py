@@ -1,0 +1,150 @@
+"""Sequential sampling, on made-up timings."""
+
+import math
+import time
+
+import numpy as np
+import pytest
+
+from harness.config.compose import compose
+from harness.placement import Placement
+from harness.qualify import campaign
+from harness.qualify.config import QualifyConfig
+from harness.qualify.judge import judge, newer_than
+from harness.qualify.noise import LOOKS, THRESHOLDS, shift
+from harness.qualify.runner import CommandRunner, Run
+from harness.qualify.sampling import sample_until_clear
+from harness.qualify.verdicts import overall
+from tests.qualify.metrics import case, measured
+
+# About as many as `release` has.
+COMPARISONS = 40
+
+
+def decide(random, noise, slowdown=1.0):
+    """One metric's verdict at the look where it stops, and its runs a side."""
+    before, after = random.normal(100, 100 * noise, (2, LOOKS[-1])) * [[1], [slowdown]]
+    for runs in LOOKS:
+        sides = before[:runs].tolist(), after[:runs].tolist()
+        verdict = shift(*sides, THRESHOLDS["step_ms"], COMPARISONS, sequential=True).verdict
+        if verdict != "inconclusive":
+            break
+    return verdict, runs
+
+
+def test_a_slowdown_of_a_fifth_is_caught_under_a_tenth_of_noise():
+    random = np.random.default_rng(0)
+    caught = sum(decide(random, 0.1, 1.2)[0] == "regression" for _ in range(500))
+    print(f"caught {caught} of 500")
+    assert caught >= 475
+
+
+def test_an_unchanged_suite_seldom_raises_an_alarm_at_any_look():
+    random = np.random.default_rng(0)
+    alarms = 0
+    for suite in random.normal(100, 10, (100, COMPARISONS, 2, LOOKS[-1])):
+        # Only a metric that is 3 standard errors worse can raise one, and the rest are spared.
+        logs = np.log(suite)
+        for runs in LOOKS:
+            means, variances = logs[..., :runs].mean(2), logs[..., :runs].var(2, ddof=1)
+            far = means[:, 1] - means[:, 0] > 3 * np.sqrt(variances.sum(1) / runs)
+            found = [
+                shift(list(a), list(b), THRESHOLDS["step_ms"], COMPARISONS, True).verdict
+                for a, b in suite[far, :, :runs]
+            ]
+            if "regression" in found:
+                alarms += 1
+                break
+    print(f"{alarms} false alarms in 100 suites")
+    assert alarms <= 1
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.05])
+def test_a_slowdown_of_the_cap_seldom_passes_at_any_look(noise):
+    random = np.random.default_rng(0)
+    assert sum(decide(random, noise, 1.1)[0] == "passed" for _ in range(200)) <= 10
+
+
+def test_a_quiet_machine_needs_few_runs():
+    random = np.random.default_rng(0)
+    # A case goes on until the last of its metrics is decided.
+    runs = [max(decide(random, 0.02)[1] for _ in range(4)) for _ in range(200)]
+    print(f"{np.mean(runs):.1f} runs a side")
+    assert np.mean(runs) < 5
+
+
+def test_an_undecided_row_says_how_many_runs_would_decide_it():
+    samples = [90, 100, 110, 100]
+    sides = [measured({"a": case(samples={"step_ms": samples})}) for _ in range(2)]
+    [row] = judge(*sides, set())
+    assert f"About {row.more_runs} more runs a side" in row.detail
+    longer = samples * math.ceil(1 + row.more_runs / 4)
+    assert shift(longer, longer, THRESHOLDS["step_ms"], 1).verdict == "passed"
+
+
+def test_the_budget_goes_to_the_runs_that_fit():
+    lengths, rounds = {"short": 1, "long": 1000}, []
+    left = sample_until_clear(
+        lambda: {"long"} if rounds else set(lengths),
+        lambda name: [[lengths[name]]],
+        rounds.append,
+        time.monotonic() + 500,
+    )
+    assert (rounds, left) == ([{"short"}], {"long"})
+
+
+@pytest.fixture
+def campaigns(monkeypatch, tmp_path):
+    """`release` on two sides, where only `dlrm_lazy` is noisy."""
+    random = np.random.default_rng(0)
+
+    def run(self, name, command, arguments, deadline_s, scratch=None):
+        noise = 0.06 if name.startswith("dlrm_lazy") else 0.001
+        metrics = {"step_ms": random.normal(100, 100 * noise)}
+        return Run(name, 0, 1.0, "", {"metrics": metrics, "config": {}, "environment": {}})
+
+    def make(*keys, hosts=()):
+        config = compose("qualify", QualifyConfig, ["suite=release", "baseline_python=x", *keys])
+        placement = Placement(device="cpu", reason="", devices=2, processes=1, hosts=hosts)
+        sides = [campaign.Campaign(config, placement, tmp_path, None) for _ in range(2)]
+        campaign.run_trials(*sides)
+        return [side.side() for side in sides]
+
+    monkeypatch.setattr(CommandRunner, "run", run)
+    return make
+
+
+def runs_of(side):
+    return {name: found.runs for name, found in side.measured.cases.items()}
+
+
+def test_only_an_undecided_case_is_repeated(campaigns):
+    ours, theirs = campaigns("only=[devices,dlrm_lazy]")
+    runs = runs_of(ours)
+    assert (runs["devices"], runs["dlrm_lazy"] in LOOKS[1:], runs_of(theirs)) == (3, True, runs)
+    assert overall(judge(theirs.measured, ours.measured, set())) == "passed"
+    assert ours.measured.left_out["gptj"] == "`only` does not name it."
+
+
+@pytest.mark.parametrize("key", ["repeats=2", "+suite.cases.dlrm_lazy.repeats=2"])
+def test_explicit_repeats_are_exact(campaigns, key):
+    assert runs_of(campaigns("only=dlrm_lazy", key)[0]) == {"dlrm_lazy": 2}
+
+
+def test_a_pod_makes_fixed_runs_and_lists_what_cannot_apply(campaigns):
+    ours, _ = campaigns("only=[dlrm_lazy,gptj]", hosts=("127.0.0.1", "127.0.0.2"))
+    assert runs_of(ours) == {"dlrm_lazy": 6}
+    assert ours.measured.left_out["gptj"] == "It runs on one host only."
+    assert {row.case for row in ours.rows} == {"preflight", "dlrm_lazy"}
+
+
+def test_a_suite_of_which_nothing_applies_does_not_pass(campaigns):
+    ours, _ = campaigns("only=dlrm_large")
+    assert (ours.rows[-1].case, ours.rows[-1].verdict) == ("dlrm_large", "skipped")
+
+
+def test_a_baseline_need_not_have_a_case_that_is_newer():
+    old, new = measured({"a": case()}), measured({"a": case(), "b": case(since=2)})
+    assert (judge(old, new, set()), list(newer_than(old, new))) == ([], ["b"])
+    old.edition = 2
+    assert [row.verdict for row in judge(old, new, set())] == ["no baseline"]
