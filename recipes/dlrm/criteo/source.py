@@ -181,8 +181,11 @@ def holds_rows(path: Path) -> bool:
 
 
 def _is_row(cells: list[str]) -> bool:
+    # A row with some bad values counts too, so that parsing names them.
+    values = sum(cell in MISSING or bool(_VALUE.fullmatch(cell)) for cell in cells)
     return (
-        sum(cell in MISSING or bool(_VALUE.fullmatch(cell)) for cell in cells) >= len(FIELDS) - 1
+        len(cells) >= len(FIELDS) - 1
+        and values >= len(SPARSE)
         and any(map(_LABEL.fullmatch, cells))
         and any(map(_HASH.fullmatch, cells))
     )

@@ -55,6 +55,12 @@ def test_a_run_says_its_files_and_rows_even_from_the_cache(tmp_path):
         assert said[0].endswith("(day_0.tsv, day_1.log). Left out: archives (day_2.zip).")
 
 
+def test_a_log_of_badly_written_rows_is_refused_and_not_passed_over(tmp_path):
+    fill(tmp_path, "day_0.tsv")
+    write(tmp_path / "day_1.log", as_text([[row[0], *["1 000"] * 4, *row[5:]] for row in CELLS]))
+    assert "day_1.log, line 1, field I1" in refusal(tmp_path)
+
+
 def test_rows_are_read_whatever_their_file_is_called(tmp_path):
     fill(tmp_path, "day_0.tsv", "day_1.log", "day_2.log", "day_2.bak")
     write(tmp_path / "download.log", "100% saved\n")
