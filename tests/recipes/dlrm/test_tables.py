@@ -7,6 +7,7 @@ import pytest
 
 from harness.placement import Placement
 from tests.jobs import EAGER, LAZY, REPLICAS, SPMD, TINY_DLRM, config_of, devices
+from tests.promises.test_results import DLRM, NUMBERS, OPTIMIZERS, RELEASED
 from tests.recipes.dlrm.inspected import INSPECTED
 from tests.recipes.dlrm.plain_dlrm import train_plainly
 from tests.support import CRITEO, needs_criteo
@@ -110,3 +111,11 @@ def test_the_preflight_counts_the_padding_that_is_stored(width, on_a_tpu):
             config, Placement(device=device, reason="", devices=4, processes=4)
         )
         assert needs.device_bytes == pytest.approx(10_000_000 / 4 * (2 * floats + 1) * 4, rel=0.01)
+
+
+@pytest.mark.parametrize("runtime", [REPLICAS + devices(3), SPMD + devices(4)], ids=str)
+def test_a_released_checkpoint_resumes_on_several_devices(jobs, runtime):
+    name = "rowwise_adagrad"
+    resume = f"train.resume='{RELEASED / 'checkpoints' / name}'"
+    losses = jobs.run(*DLRM, *OPTIMIZERS[name], *runtime, resume).losses
+    assert losses == pytest.approx(NUMBERS[f"{name} resumed"], abs=1e-5)
