@@ -2,7 +2,7 @@
 the rate is a tensor, so that the step compiles once."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import torch
 from torch import Tensor
@@ -12,8 +12,12 @@ from harness.runtime.protocol import Runtime, Tensors
 
 ADAGRAD_EPSILON = 1e-10
 _LOWEST_RATE = 1e-7
-# How the names of an optimiser's tensors begin, a table's too.
-STATE_PREFIXES = ("momentum.", "squares.", "steps.")
+
+
+def is_optimizer_state(name: str, names: Container[str]) -> bool:
+    """It is named after one of `names`, unlike a weight such as `steps.0.bias`. A table's too."""
+    kind, _, weight = name.partition(".")
+    return kind in ("momentum", "squares", "steps") and weight in names
 
 
 def warmup_and_decay(train: TrainConfig, step: int) -> float:

@@ -17,7 +17,7 @@ from harness.checkpoint.storage import Folder, Torn, read_file, read_manifest
 from harness.checkpoint.transfer import FILES_AT_ONCE, in_parallel
 from harness.errors import InputError
 from harness.runtime.protocol import Tensors
-from harness.training.optimizer import STATE_PREFIXES
+from harness.training.optimizer import is_optimizer_state
 from harness.training.task import InitialState, Rows, Task
 
 
@@ -163,7 +163,7 @@ def _names_to_take(
         {
             name: kind
             for name, kind in tensors.items()
-            if not name.startswith(STATE_PREFIXES) and not (new_head and name in task.head)
+            if not is_optimizer_state(name, tensors) and not (new_head and name in task.head)
         }
         for tensors in (offered, wanted)
     )

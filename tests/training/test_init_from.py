@@ -4,6 +4,7 @@ import argparse
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -12,6 +13,7 @@ from torchvision import models
 
 from harness.errors import InputError
 from harness.launch.resume import plan_resume
+from harness.training.optimizer import Optimizer
 from harness.training.restore import restore
 from recipes.resnet50.recipe import ResNet50
 from tests.checkpoint.trainer import PEERS
@@ -101,6 +103,19 @@ def test_what_is_not_these_weights_is_refused(tmp_path, stock, write, message):
     write(stock, tmp_path / "w.pth")
     with pytest.raises(InputError, match=message):
         started_from(tmp_path / "w.pth")
+
+
+def test_a_weight_that_is_named_like_an_optimisers_state_is_taken_too():
+    weights = {"steps.0.bias": torch.ones(2), "squares.weight": torch.ones(2)}
+    worker, _ = worker_for(*SMALL, "output=unused", "train.optimizer=adamw")
+    fresh = {name: torch.zeros(2) for name in weights}
+    task = SimpleNamespace(
+        worker=replace(worker, job=replace(worker.job, init_file="unused")),
+        head=(),
+        read_weights=lambda file: weights,
+        initial_state=lambda: Optimizer(worker.runtime, worker.config.train).initial_state(fresh),
+    )
+    assert {name for name, tensor in restore(task)[0].items() if tensor.all()} == set(weights)
 
 
 def test_tables_start_from_a_checkpoint_which_a_resume_no_longer_needs(jobs, tmp_path):
