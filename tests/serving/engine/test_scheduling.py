@@ -57,7 +57,8 @@ class HistoryRunner:
         self._seeds[replica, seat] = order.sampling.seed
 
     def copy(self, replica, source, target, positions, swap=False):
-        cache = self.cache[replica, :, positions.start : positions.stop]
+        # In whole pages, as the model's runner copies, but smaller ones.
+        cache = self.cache[replica, :, positions.start // 16 * 16 : -(-positions.stop // 16) * 16]
         cache[[target, source]] = cache[[source, target if swap else source]]
 
     @property
