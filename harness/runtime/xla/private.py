@@ -32,6 +32,7 @@ collective_token = _part("_get_all_reduce_token", "any")
 set_collective_token = _part("_set_all_reduce_token", "any")
 start_one_process = _part("initialize_singleprocess", "any", pjrt)
 start_pool_process = _part("initialize_multiprocess", "any", pjrt)
+count_chips = _part("num_available_chips", "any", tpu)
 
 # torch_xla's dynamo bridge uses these in the same way.
 clear_pending = _part("_clear_pending_irs", "replay")

@@ -33,12 +33,23 @@ def spawn(ranks: Ranks) -> None:
         raise WorkerError(f"{lack}, which this job needs. Install torch-xla 2.8 or 2.9.")
     if placement.device == "cpu":
         os.environ["CPU_NUM_DEVICES"] = str(placement.devices)
+        _keep_from_metadata()
     if not ranks.job.config.runtime.compile_cache:
         os.environ.pop(compile_cache.VARIABLE, None)
     if recipe and recipe.launch and not ranks.job.probe:
         resolve_name(recipe.launch)(ranks)
     else:
         spawn_workers(WorkerProcess(ranks))
+
+
+def _keep_from_metadata() -> None:
+    """Lightning asks torch_xla for the TPU's version even without a chip, and it asks the cloud.
+
+    A type that it cannot parse raises the same `OSError` as a server that knows of no TPU.
+    """
+    if not private.count_chips() and not os.environ.get("TPU_SKIP_MDS_QUERY"):
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+        os.environ.setdefault("TPU_ACCELERATOR_TYPE", "none")
 
 
 def spawn_workers(

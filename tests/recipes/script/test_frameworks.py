@@ -8,7 +8,7 @@ from tests.recipes.script.scripts import write_script
 
 # Each script ends by printing the losses as its framework has them.
 COMMON = """
-# Without these, a question about the TPU would make torch_xla call the cloud's metadata server.
+# A question about the TPU gets an answer, and never goes to the cloud's metadata server.
 os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v5litepod-1")
 torch.manual_seed(0)
 inputs = torch.randn(32, 4)
