@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -27,6 +28,8 @@ from harness.runtime.xla.script_collectives import isolate_collectives, refuse_p
 from harness.runtime.xla.script_main import MainProcess, catch_up_at_import
 from harness.runtime.xla.script_syncs import SyncWatch
 from harness.runtime.xla.spawn import WorkerProcess, spawn_workers, start_spmd
+
+_SETTINGS = re.compile("arg|cfg|conf|flags|opt|param")
 
 
 class Script:
@@ -146,13 +149,20 @@ def _is_installed(path: list[str]) -> bool:
 
 
 def _call_with_index(function: Callable[..., Any], index: Callable[[], int]) -> None:
-    """An optional parameter gets the index only by its name: `main(argv=None)` wants none."""
     first = next(iter(inspect.signature(function).parameters.values()), None)
-    positional = first and first.kind not in (first.KEYWORD_ONLY, first.VAR_KEYWORD)
-    if first and positional and (first.default is first.empty or "arg" not in first.name):
+    if first and _is_the_index(first):
         function(index())
     else:
         function()
+
+
+def _is_the_index(parameter: inspect.Parameter) -> bool:
+    """That of `work(index=0)` is, but not that of `main(argv=None)` or `train(epochs=3)`."""
+    if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
+        return False
+    default = parameter.default
+    could_be = default is None or (type(default) is int and default <= 0)
+    return default is parameter.empty or (could_be and not _SETTINGS.search(parameter.name))
 
 
 class _ScriptProcess(WorkerProcess):
