@@ -10,6 +10,7 @@ from harness.console import say
 from harness.launch.setup import check_setup
 from harness.preflight import report
 from harness.preflight.pins import write_pins
+from harness.preflight.placing import with_exported_spmd
 from harness.preflight.static import Examination, examine
 from harness.result import Result
 from harness.units import plural
@@ -31,6 +32,8 @@ class Config(JobConfig):
 
 
 def execute(config: Config, result: Result) -> None:
+    if not config.from_capture:
+        config = with_exported_spmd(config)
     examination = _examine(config)
     if config.write_pins:
         facts = examination.facts

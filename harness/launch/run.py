@@ -25,6 +25,7 @@ from harness.launch.setup import Setup
 from harness.launch.supervisor import RESTARTABLE, Policy, Supervisor, watchdog_limits
 from harness.launch.watch import Watch
 from harness.placement import Placement
+from harness.preflight.placing import with_exported_spmd
 from harness.preflight.static import examine
 from harness.programs import dumps
 from harness.result import Result
@@ -56,6 +57,8 @@ def started(
     """All that comes before the recipe's workers: the preflight, the launcher and the data."""
     if config.recipe and config.recipe.trains:
         refuse_occupied(config)
+    config = with_exported_spmd(config)
+    result.config["runtime"]["mode"] = config.runtime.mode
     examination = examine(config, chosen_python(config))
     placement = examination.placement
     config = config.placed(placement)

@@ -1,18 +1,29 @@
 """Where a job would run. There is always an answer; the checks say whether it can work."""
 
+import os
 from dataclasses import replace
+from typing import TypeVar
 
 from harness.backends import BACKENDS
 from harness.config.job import JobConfig
 from harness.placement import Placement
 from harness.preflight.facts.host import Facts
 from harness.preflight.inherited import Layout, droppable, process_port
-from harness.preflight.topology import count_chips, grid_size
+from harness.preflight.topology import count_chips, grid_size, is_on
 from harness.preflight.xrt import selects_xrt
 from harness.units import plural
 
 # What libtpu takes when its process is given no port.
 SLICE_BUILDER_PORT = 8471
+
+ConfigT = TypeVar("ConfigT", bound=JobConfig)
+
+
+def with_exported_spmd(config: ConfigT) -> ConfigT:
+    """Under Python, `XLA_USE_SPMD` puts a script in SPMD mode, so it needs no key here either."""
+    if not (config.recipe and config.recipe.launch and is_on(os.environ.get("XLA_USE_SPMD"))):
+        return config
+    return config.model_copy(update={"runtime": config.runtime.model_copy(update={"mode": "spmd"})})
 
 
 def place(config: JobConfig, facts: Facts) -> Placement:

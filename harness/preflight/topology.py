@@ -74,6 +74,11 @@ def whole_number(text: str | None) -> int | None:
     return int(text) if text and re.fullmatch(r"\s*[0-9]{1,9}\s*", text) else None
 
 
+def is_on(text: str | None) -> bool:
+    """As torch_xla's C++ reads a switch."""
+    return text == "true" or bool(whole_number(text))
+
+
 def grid_size(text: str | None) -> int | None:
     sides = [whole_number(side) or 0 for side in (text or "").split(",")]
     return (prod(sides) or None) if len(sides) <= 4 else None

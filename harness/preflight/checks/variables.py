@@ -14,7 +14,7 @@ from harness.preflight.checks.base import (
     ok,
     warn,
 )
-from harness.preflight.topology import whole_number
+from harness.preflight.topology import is_on, whole_number
 
 # torch_xla calls int() on these.
 NUMBERS = (
@@ -57,8 +57,7 @@ _HOST_FLAG = re.compile(r"--xla_(cpu_|gpu_|force_host_platform_)")
 
 
 def _is_on(case: CheckCase, name: str) -> bool:
-    value = case.env.get(name, "")
-    return value == "true" or bool(whole_number(value))
+    return is_on(case.env.get(name))
 
 
 @check("runtime.variables")

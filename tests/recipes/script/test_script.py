@@ -87,6 +87,16 @@ def test_an_spmd_script_runs_once(jobs, script, capsys, body, function, keys):
     assert capsys.readouterr().out.splitlines().count("2 4.0") == 1
 
 
+def test_spmd_from_the_shell_needs_no_key(jobs, script, capsys, monkeypatch):
+    job = [*script(SHARDED + "def _mp_fn(index): total()"), *devices(2)]
+    # The shared launcher must have started before the variable is set.
+    jobs._launcher(config_of(*job))
+    monkeypatch.setenv("XLA_USE_SPMD", "1")
+    done = jobs.run(*job)
+    assert (done.metrics["graphs"], done.result["config"]["runtime"]["mode"]) == (1, "spmd")
+    assert capsys.readouterr().out.splitlines().count("2 4.0") == 1
+
+
 def test_a_rank_that_switches_spmd_on_is_refused(jobs, script):
     error = jobs.run(*script("def _mp_fn(index):\n if True: xr.use_spmd()"), *devices(2)).error
     assert (error.exit_code, "runtime.mode=spmd" in error.message) == (2, True)
@@ -102,6 +112,7 @@ def work(index=None):
     ("body", "function", "ranks"),
     [
         ("def main(argv=None): assert argv is None; work()", ":main", [0, 1]),
+        ("def main(epochs=3): assert epochs == 3; work()", ":main", [0, 1]),
         ("def main(): torch_xla.launch(work, start_method='fork')", ":main", [0, 1]),
         ("work()", "", [0]),
         ("torch_xla.launch(work, debug_single_process=True)", "", [0]),
@@ -113,6 +124,18 @@ def test_each_way_to_start(jobs, script, capsys, body, function, ranks):
     out, err = capsys.readouterr()
     said = sorted(line for line in out.splitlines() if line.startswith("rank"))
     assert (said, "warning" in err) == ([f"rank {rank} 2.0" for rank in ranks], False)
+
+
+def test_without_chips_the_metadata_server_is_not_asked(jobs, script):
+    body = """
+        # This comes first, so that the question below cannot leave the machine.
+        assert torch_xla.tpu._using_env_vars()
+        try:
+            torch_xla.tpu.num_available_devices()
+        except OSError as error:
+            assert "parse" in str(error)
+    """
+    assert jobs.run(*script(body, "")).error is None
 
 
 def test_a_function_of_a_module(jobs, tmp_path, monkeypatch, capsys):
