@@ -38,8 +38,8 @@ def execute(config: QualifyConfig, result: Result) -> None:
             other = Campaign(config, placement, folder / "baseline", config.baseline_python)
         devices = plural(placement.devices, f"{placement.device.upper()} device")
         say(f"Qualifying on {devices}, with the suite {config.suite.name}: {placement.reason}.")
-        for name, reason in candidate.left_out.items():
-            say(f"{name} is left out. {reason}", "dim")
+        if candidate.left_out:
+            say(f"Left out: {', '.join(candidate.left_out)}.")
         if _passes_preflight(candidate, other, baseline):
             run_trials(candidate, other, baseline)
     except (HarnessError, Signalled) as stop:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.checkpoint.storage import Folder, step_name
 from harness.config.keys import override
+from harness.errors import InputError
 from harness.placement import Placement
 from harness.qualify.config import Case, Check
 from harness.qualify.judge import loss_gap
@@ -156,7 +157,10 @@ class Trial:
         root = [override("train.checkpoint_root", self._root(label))] if self._shared else []
         leads = self._placement.host_index == 0
         scratch = Folder(self._root(label)) if root and leads else None
-        arguments = [*self._arguments, *self._model_arguments, *root, *more]
+        try:
+            arguments = [*self._arguments, *self._model_arguments, *root, *more]
+        except InputError as error:
+            return Run(label, error.exit_code, 0.0, error.message)
         return self._command(label, "run", arguments, scratch)
 
     @property

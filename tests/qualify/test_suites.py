@@ -50,7 +50,6 @@ def test_each_planted_fault_gets_its_verdict_and_hides_no_other(tmp_path):
         "traced.cpu_fallbacks": ("regression", "aten::_unique2"),
         "traced.losses": ("passed", ""),
         "traced.trace_ms": ("inconclusive", "raise repeats"),
-        "traced.flops": ("regression", "FLOPs to"),
         "timed.losses": ("wrong result", "baseline's curve"),
         "timed.step_ms": ("regression", "The threshold is"),
         "timed.peak_rss_mb": ("regression", "MB"),

@@ -82,3 +82,10 @@ def test_a_script_has_the_revision_of_its_checkout(tmp_path):
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True)
     assert script_revision(f"{tmp_path}/train.py:main") == commit[:10]
     assert script_revision(f"{tmp_path}/absent/train.py") is None
+
+
+def test_a_model_that_cannot_be_made_fails_only_its_case(tmp_path):
+    runner = Canned()
+    runner.folder = tmp_path
+    [row] = tried(runner, model={"model_type": "lama"}).rows()
+    assert (row.verdict, "lama" in row.detail) == ("bad input", True)
