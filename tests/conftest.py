@@ -1,6 +1,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -48,6 +49,13 @@ def isolated_environment(tmp_path_factory):
         # Compiling is most of the tests' time, and LLVM's optimisations are two thirds of that.
         # XLA's own passes still run, and they are all that a TPU's compiler shares with this one.
         patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_variables_left_behind(isolated_environment):
+    """transformers imports torch_xla, whose import sets PJRT_DEVICE and more."""
+    with mock.patch.dict(os.environ):
         yield
 
 
