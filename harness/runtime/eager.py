@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import socket
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from pathlib import Path
@@ -128,7 +128,7 @@ class EagerRuntime:
     def on_each_block(self, function: Callable[..., Blocks], *tensors: Tensor) -> Blocks:
         return function(*tensors)
 
-    def repeat(self, body: LoopBody, values: Tensors) -> Tensors:
+    def repeat(self, body: LoopBody, values: Tensors, key: Hashable = None) -> Tensors:
         changed, again = body(values)
         while again:
             changed, again = body(values | changed)

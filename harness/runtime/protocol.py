@@ -1,6 +1,6 @@
 """What a recipe may ask of its devices. XLA and eager PyTorch both provide it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -88,11 +88,12 @@ class Runtime(Protocol):
     def on_each_block(self, function: Callable[..., Blocks], *tensors: Tensor) -> Blocks:
         """The split tensors that come of each device applying `function` to its own blocks."""
 
-    def repeat(self, body: LoopBody, values: Tensors) -> Tensors:
+    def repeat(self, body: LoopBody, values: Tensors, key: Hashable = None) -> Tensors:
         """Run `body` until it says no, within one step, and return the values that it changed.
 
         Its Python may run only once, so it must take every tensor from its argument, and under
         SPMD every number but 0 and 1 too. It may hold collectives if all ranks say the same.
+        Bodies with one `key` must do the same, and are then traced once even in lazy steps.
         """
 
     def seed(self, value: int) -> None:

@@ -6,7 +6,7 @@ and never an id. In a round an owner serves only the rows below the first that a
 holds back. So all requests for one row arrive together, as Adagrad needs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -56,7 +56,9 @@ class Exchange:
         self._route = route
         self._capacity = capacity
 
-    def run(self, serve: Callable[[Tensors, Round], Tensors], values: Tensors) -> Tensors:
+    def run(
+        self, serve: Callable[[Tensors, Round], Tensors], values: Tensors, key: Hashable
+    ) -> Tensors:
         """`serve` is given `values` and returns those that it changes, as in `Runtime.repeat`."""
         runtime = self._runtime
 
@@ -72,7 +74,7 @@ class Exchange:
             return changed | {"route.cursors": cursors}, (limits < literal(_NONE, limits)).any()
 
         route = {f"route.{field}": tensor for field, tensor in self._route._asdict().items()}
-        return runtime.repeat(one_round, values | route)
+        return runtime.repeat(one_round, values | route, (key, self._capacity))
 
     def _fill_buckets(
         self, owners: Tensor, rows: Tensor, numbers: Tensor, cursors: Tensor

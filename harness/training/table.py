@@ -125,7 +125,7 @@ class ShardedTable:
 
         capacity = layout.capacity(len(route.rows) // self._blocks, runtime.devices)
         values = {"table": table, "found": table.new_zeros((len(route.rows), layout.width))}
-        return Exchange(runtime, route, capacity).run(serve, values)["found"]
+        return Exchange(runtime, route, capacity).run(serve, values, ("fetch", layout))["found"]
 
     def _send(
         self,
@@ -159,7 +159,7 @@ class ShardedTable:
             "lr": lr.expand(self._blocks),
             "rounds": traffic[:, 0],
         }
-        changed = Exchange(runtime, route, capacity).run(serve, values)
+        changed = Exchange(runtime, route, capacity).run(serve, values, ("send", *layouts.values()))
         for kind in layouts:
             state[self._names[kind]].copy_(changed[kind])
         words = torch.full_like(changed["rounds"], layout.round_bytes(ids, runtime.devices) // 4)

@@ -73,7 +73,7 @@ class Interconnect:
 
         while_loop.repeat = partial(self._repeat, while_loop.repeat)
 
-    def _repeat(self, repeat, body, values):
+    def _repeat(self, repeat, body, values, *cache):
         """A TPU runs a program's collectives in one order. Here the loop must carry that order."""
         own = self._own()
 
@@ -82,7 +82,7 @@ class Interconnect:
             changed, again = body(values)
             return changed | {"stand-in": own.last}, again
 
-        changed = repeat(in_order, values | {"stand-in": self._earlier()})
+        changed = repeat(in_order, values | {"stand-in": self._earlier()}, *cache)
         own.last = changed.pop("stand-in")
         return changed
 

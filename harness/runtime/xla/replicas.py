@@ -1,7 +1,7 @@
 """XLA with one rank for each device, and explicit collectives."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ class XlaRuntime:
         self._warn = warn
         self._replays, self._trace_s = 0, 0.0
         self._collectives_traced = 0
+        self._loops: dict[Hashable, while_loop.Loop] = {}
         self._seed: int | None = None
         self._locate()
         BY_DEVICE[self.device.type] = XlaPrimitives(on_tpu=self.describe_device() == "TPU")
@@ -208,8 +209,8 @@ class XlaRuntime:
     def on_each_block(self, function: Callable[..., Blocks], *tensors: Tensor) -> Blocks:
         return function(*tensors)
 
-    def repeat(self, body: LoopBody, values: Tensors) -> Tensors:
-        return while_loop.repeat(body, values)
+    def repeat(self, body: LoopBody, values: Tensors, key: Hashable = None) -> Tensors:
+        return while_loop.repeat(body, values, key, self._loops)
 
     def seed(self, value: int) -> None:
         self._seed = value

@@ -4,6 +4,8 @@ torch_xla's own `while_loop` needs the body to read its arguments in order and t
 and its `scan` has a fixed length.
 """
 
+from collections.abc import Callable, Hashable
+
 import torch
 import torch_xla
 import torch_xla.core.xla_builder as xb
@@ -13,9 +15,20 @@ from torch_xla.core import xla_op_registry
 from harness.runtime.protocol import LoopBody, Tensors
 from harness.runtime.xla import private
 
+Loop = Callable[[Tensors], Tensors]
 
-def repeat(body: LoopBody, values: Tensors) -> Tensors:
-    """As `Runtime.repeat`. The body is traced once, on placeholders."""
+
+def repeat(body: LoopBody, values: Tensors, key: Hashable, known: dict[Hashable, Loop]) -> Tensors:
+    """As `Runtime.repeat`. `known` keeps the loops that have a key, for the next lazy step."""
+    if key is None:
+        return _trace(body, values)(values)
+    key = key, *((name, value.shape, value.dtype) for name, value in values.items())
+    if key not in known:
+        known[key] = _trace(body, values)
+    return known[key](values)
+
+
+def _trace(body: LoopBody, values: Tensors) -> Loop:
     holders = [xb.create_placeholder_tensor(value.shape, value.dtype) for value in values.values()]
     device = str(torch_xla.device())
     # The token that chains collectives would pull the outer graph into the body, and the reverse.
@@ -31,7 +44,7 @@ def repeat(body: LoopBody, values: Tensors) -> Tensors:
     one_round = xb.computation_from_module_proto("round", context.hlo())
 
     # The body's other parameters are its scalars, which the loop carries unchanged.
-    operands = list(values.values())
+    scalars: list[torch.Tensor] = []
     operand_of = {context.tensor_parameter_id(holder): i for i, holder in enumerate(holders)}
     parameters = []
     for number, tensor in sorted(context.device_parameter_id_tensor_mapping().items()):
@@ -42,8 +55,8 @@ def repeat(body: LoopBody, values: Tensors) -> Tensors:
                     "Under SPMD the body of `repeat` can use no Python number but 0 and 1, and no "
                     "tensor from outside. Put them among its values."
                 )
-            operand_of[number] = len(operands)
-            operands.append(tensor)
+            operand_of[number] = len(values) + len(scalars)
+            scalars.append(tensor)
         parameters.append(operand_of[number])
     targets = [list(values).index(name) for name in changed]
 
@@ -56,6 +69,12 @@ def repeat(body: LoopBody, values: Tensors) -> Tensors:
         final = xb.Op.mkwhile(carried, lambda again, *_: again, advance)
         return xb.Op.tuple([final.get_tuple_element(i) for i in (0, *(t + 1 for t in targets))])
 
-    first = torch.ones((), dtype=torch.bool, device=device)
-    _, *results = xla_op_registry.register("repeat", loop)(first, *operands)
-    return dict(zip(changed, results, strict=True))
+    # Only names are kept, since the body's own tensors would be computed at the next sync.
+    operation, names = xla_op_registry.register("repeat", loop), list(changed)
+
+    def run(values: Tensors) -> Tensors:
+        first = torch.ones((), dtype=torch.bool, device=device)
+        _, *results = operation(first, *values.values(), *scalars)
+        return dict(zip(names, results, strict=True))
+
+    return run
