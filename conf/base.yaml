@@ -31,6 +31,7 @@ hydra:
         convert   write a language model as sharded GPT-J safetensors
         qualify   run suite=NAME, and judge it against a baseline
         compare   judge two stored results
+        history   draw each figure over many results, and name where it changed
         pod       start one command on every host of a slice
 
       Choose with group=option:

@@ -37,6 +37,7 @@ COMMANDS = {
     "convert": "convert",
     "qualify": "qualify",
     "compare": "compare",
+    "history": "history",
     "pod": "pod",
 }
 

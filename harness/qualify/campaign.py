@@ -16,7 +16,7 @@ from harness.placement import Placement
 from harness.preflight import report
 from harness.preflight.facts.interpreter import inspect_interpreter
 from harness.qualify.config import PREFLIGHT, Case, Check, QualifyConfig, Suite
-from harness.qualify.measured import Environment, Measured
+from harness.qualify.measured import CaseMetrics, Environment, Measured
 from harness.qualify.noise import LOOKS
 from harness.qualify.reports.report import command_line
 from harness.qualify.runner import CommandRunner
@@ -116,6 +116,11 @@ class Campaign:
             command=command_line(),
             environment=self.environment,
             cases={trial.name: trial.metrics() for trial in self.trials if trial.passed},
+            failed={
+                trial.name: CaseMetrics.of([trial.runs[-1].result], trial.case.drift)
+                for trial in self.trials
+                if trial.runs and not trial.passed and trial.runs[-1].metrics.get("losses")
+            },
             left_out=self.left_out,
             edition=self._suite.edition,
         )

@@ -51,6 +51,8 @@ class CaseMetrics(FiniteModel):
     greedy_tokens: list[list[int]] | None = None
     # Of the first run, thinned evenly. The last is the last step's.
     losses: list[float] = []
+    # The step of the last loss, counted from where the run began.
+    last_step: Amount | None = None
     # How far a loss may be from the baseline's, as a share.
     drift: float
     # A value from each run.
@@ -103,6 +105,7 @@ class CaseMetrics(FiniteModel):
             cpu_fallbacks=sorted(fallbacks) if "cpu_fallbacks" in first else None,
             greedy_tokens=first.get("greedy_tokens"),
             losses=[*map(_short, losses[:: -(len(losses) // _MOST_LOSSES + 1)][::-1])],
+            last_step=_last_step(first) or None,
             drift=drift,
             samples={name: values for name, values in samples.items() if values},
             peak_shares=first.get("peak_shares", {}),
@@ -148,10 +151,23 @@ class Measured(FiniteModel):
     environment: Environment = Environment()
     # Only those that passed.
     cases: dict[str, CaseMetrics] = {}
+    # The last run of each other case, if it got as far as a loss. It is drawn, and never judged.
+    failed: dict[str, CaseMetrics] = {}
     # Cases that have no part in the verdict, each with the reason as a sentence.
     left_out: dict[str, str] = {}
     # The highest `since` among the suite's cases.
     edition: int = 1
+
+
+def _last_step(metrics: dict[str, Any]) -> int:
+    """A script may report its loss at only some of its steps."""
+    if steps := metrics.get("loss_steps"):
+        return max(int(steps[-1]), 0)
+    return (
+        len(metrics.get("losses", []))
+        if "losses_stride" not in metrics
+        else int(metrics.get("steps", 0))
+    )
 
 
 def _short(value: float) -> float:

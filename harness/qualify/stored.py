@@ -129,4 +129,6 @@ def _of_run(keys: Any, findings: list[Finding]) -> Side:
     detail = failure.get("message", "")
     row = Row(case="recipe", check="run", verdict=of_exit_code(code), detail=detail)
     measured = Measured(suite="run", environment=keys["environment"], cases=cases)
+    if code and keys["metrics"].get("losses"):
+        measured.failed["recipe"] = CaseMetrics.of([keys], DEFAULT_DRIFT)
     return Side(measured, [row], findings)

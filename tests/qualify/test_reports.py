@@ -1,5 +1,6 @@
 """Text from logs stays text in every report, and no secret is in any."""
 
+import json
 from xml.etree import ElementTree
 
 import pytest
@@ -7,20 +8,24 @@ from markdown_it import MarkdownIt
 
 from harness.findings import Finding
 from harness.qualify.conclusion import record
-from harness.qualify.stored import Side
+from harness.qualify.reports.render import show
+from harness.qualify.stored import Side, read_candidate
 from harness.qualify.verdicts import Row
 from harness.result import REPORTS, Result
 from tests.browser import browser, loaded, text_of
 from tests.qualify.metrics import case, measured
 
 HOSTILE = "<script>alert(1)</script> | *a* _b_ `c` [d](e) ![f](g) &amp; ]]> \\"
+LABELS_FIT = """return [...document.querySelectorAll("svg text")].map(text => text.getBBox())
+    .every(box => box.x >= 0 && box.x + box.width <= 300)"""
 SECRET = "hf_" + "a1" * 17
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     def side(step_ms, **environment):
-        metrics = case(losses=[3, 2, 1.5], samples={"step_ms": step_ms}, counts={"compiles": 2})
+        losses = [3, 2, 7.234e-05]
+        metrics = case(losses=losses, samples={"step_ms": step_ms}, counts={"compiles": 2})
         return measured({"dlrm": metrics}, **environment)
 
     rows = [
@@ -34,7 +39,11 @@ def folder(tmp_path_factory):
         [10, 10.1, 9.9], packages={"torch_xla": "2.8.1"}, revisions={"torch_xla": "abc1234"}
     )
     result = Result("qualify", tmp_path_factory.mktemp("reports"), {})
-    record(result, result.output, Side(side([12, 12.1, 11.9]), rows, findings), older)
+    older.cases["mine"] = case(losses=[4, 3, 2, 1], last_step=400)
+    newer = side([12, 12.1, 11.9], host="tpu-vm-3")
+    newer.failed["mine"] = case(losses=[4, 9], last_step=200)
+    newer.left_out = dict.fromkeys(("resnet50", "gptj"), "`only` does not name it.")
+    record(result, result.output, Side(newer, rows, findings), older)
     result.close()
     return result.output
 
@@ -46,7 +55,8 @@ def test_no_secret_is_stored(folder):
 
 def test_junit(folder):
     suite = ElementTree.parse(folder / "junit.xml").find("testsuite")
-    assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["5", "1", "1"]
+    assert [suite.get(key) for key in ("tests", "failures", "errors")] == ["7", "1", "1"]
+    assert len(suite.findall("testcase[@name='left_out']/skipped")) == 2
     assert suite.find("testcase[@classname='release.mine']/error").text.startswith(HOSTILE)
     assert "+20.0%" in suite.find("testcase[@name='step_ms']/failure").get("message")
 
@@ -54,8 +64,41 @@ def test_junit(folder):
 def test_markdown(folder):
     html = MarkdownIt().enable("table").render((folder / "report.md").read_text())
     rows = [list(row) for row in ElementTree.fromstring(f"<p>{html}</p>").findall("table/tbody/tr")]
-    assert (rows[-1][2].text, len(rows[-1][2])) == (HOSTILE, 0)
+    assert (rows[0][2].text, len(rows[0][2])) == (HOSTILE, 0)
     assert "torch_xla 2.8.1 (abc1234) to 2.9.0 (5fab7053df)" in html
+    assert "Host: tpu-vm-3." in html and "Left out: resnet50, gptj." in html
+    assert [row[0].text for row in rows[:2]] == ["mine", "dlrm.step_ms"]
+
+
+def test_a_traceback_stands_once(folder):
+    assert (folder / "report.html").read_text().count("\ufffd\ufffd ") == 1
+
+
+def test_without_a_baseline_the_reports_give_speed_and_memory(tmp_path, capsys):
+    metrics = case(samples={"step_ms": [10, 40], "peak_rss_mb": [1234.5678]})
+    side = Side(measured({"dlrm": metrics}), [Row(case="dlrm", check="run", verdict="passed")], [])
+    show(record(Result("qualify", tmp_path, {}), tmp_path, side, None))
+    pages = [(tmp_path / name).read_text() for name in ("report.md", "report.html")]
+    for text in (capsys.readouterr().out, *pages):
+        assert "step_ms 20, peak_rss_mb 1,235" in text
+
+
+@pytest.mark.parametrize(
+    ("metrics", "first", "last"),
+    [
+        ({"losses": [1.0] * 1000}, 4, 1000),
+        ({"losses": [1.0] * 5, "resumed_from_step": 20}, 21, 25),
+        ({"losses": [1.0] * 3, "loss_steps": [10, 20, 30]}, 10, 30),
+        ({"losses": [1.0] * 6000, "losses_stride": 2, "steps": 12000}, 34, 12000),
+    ],
+)
+def test_a_curve_has_its_steps_even_if_the_run_failed(tmp_path, metrics, first, last):
+    keys = {"command": "run", "exit_code": 6, "failure": None, "preflight": [], "config": {}}
+    path = tmp_path / "result.json"
+    path.write_text(json.dumps(keys | {"environment": {}, "metrics": metrics}))
+    record(Result("compare", tmp_path, {}), tmp_path, read_candidate(str(path)), None)
+    html = (tmp_path / "report.html").read_text()
+    assert f">step {first}<" in html and f">{last:,}<" in html
 
 
 def test_the_page_in_a_browser(folder):
@@ -64,10 +107,22 @@ def test_the_page_in_a_browser(folder):
         assert text_of(page, "verdict") == "crash"
         assert HOSTILE in page.find_element("tag name", "body").text
         assert not page.find_elements("css selector", "script, img") and not loaded(page)
-        assert len(page.find_elements("css selector", "#losses polyline")) == 2
+        lines = page.find_elements("css selector", "#losses polyline")
+        whole, cut_short, *_ = (line.rect["width"] for line in lines)
+        assert len(lines) == 4 and cut_short == pytest.approx(whole / 3, rel=0.05)
+        assert "7.234e-05" in text_of(page, "losses")
+        assert page.execute_script(LABELS_FIT)
         baseline, candidate = (
-            [dot.location["x"] for dot in page.find_elements("css selector", f"circle.{side}")]
+            [dot.location["x"] for dot in page.find_elements("css selector", f"#spreads .{side}")]
             for side in ("baseline", "candidate")
         )
         assert len(baseline) == 3 and max(baseline) < min(candidate)
         assert text_of(page, "command").startswith("python -m harness")
+
+        phone = {"width": 375, "height": 667, "deviceScaleFactor": 1, "mobile": True}
+        page.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+        assert page.execute_script("return document.documentElement.scrollWidth") == 375
+        for name in ("host", "left-out", "deciding"):
+            box = page.find_element("id", name).rect
+            assert 0 < box["height"] < 667 - box["y"]
+        assert page.find_element("css selector", "#deciding td:last-child").rect["width"] > 300

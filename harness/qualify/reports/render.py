@@ -1,8 +1,10 @@
 """A report as terminal text, Markdown, JUnit XML, and one HTML file with inline SVG charts."""
 
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -10,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from harness.console import say
 from harness.qualify.measured import CaseMetrics
 from harness.qualify.noise import THRESHOLDS
+from harness.qualify.reports.charts import Axes, Point, labels, share
 from harness.qualify.reports.report import Report
 from harness.qualify.verdicts import PASSES, UNDECIDED, Row
 from harness.result import REPORTS
@@ -35,12 +38,17 @@ def write_reports(report: Report, folder: Path) -> None:
 
 
 def show(report: Report) -> None:
-    width = max((len(row.name) for row in report.notable), default=0)
+    rows = report.notable
+    width = max((len(row.name) for row in rows), default=0)
     say("")
-    for row in report.notable:
+    for line in _unjudged_figures(report):
+        say(line, "dim")
+    for row in rows:
         style = "bold red" if row.failed else "" if row.verdict in PASSES else "yellow"
         say(f"{row.verdict:<15}{row.name:<{width}}  {_first_line(row)}", style)
-    say(f"\n{report.subject}. {report.version_diff}".rstrip())
+    say(f"\n{report.subject}. {_context(report)}".rstrip())
+    for line in report.left_out:
+        say(line, "yellow")
     say(f"Verdict: {report.verdict} ({report.tally}).", "bold")
 
 
@@ -49,15 +57,27 @@ def markdown(report: Report) -> str:
     lines = [
         f"### Verdict: {report.verdict}",
         "",
-        _escaped(f"{report.subject}: {report.tally}. {report.version_diff}".rstrip()),
+        _escaped(f"{report.subject}: {report.tally}. {_context(report)}"),
         "",
+        *(f"{_escaped(line)}\n" for line in report.left_out),
         "| Check | Verdict | Detail |",
         "|---|---|---|",
     ]
     for row in report.notable:
         verdict = f"**{row.verdict}**" if row.failed else row.verdict
         lines.append(f"| {_escaped(row.name)} | {verdict} | {_escaped(_first_line(row))} |")
+    if figures := _unjudged_figures(report):
+        lines += ["", *(f"- {_escaped(line)}" for line in figures)]
     return "\n".join([*lines, "", fence, report.command, fence, ""])
+
+
+def _context(report: Report) -> str:
+    return f"{report.hosts} {report.version_diff}".strip()
+
+
+def _unjudged_figures(report: Report) -> list[str]:
+    """With a baseline, the rows have them."""
+    return [] if report.baseline else [f"{case}: {line}" for case, line in report.figures.items()]
 
 
 def _first_line(row: Row) -> str:
@@ -71,7 +91,11 @@ def _escaped(text: str) -> str:
 
 
 def junit(report: Report) -> str:
-    tags, name = [_tag(row) for row in report.rows], report.candidate.suite
+    rows = report.rows + [
+        Row(case=case, check="left_out", verdict="skipped", detail=reason)
+        for case, reason in report.candidate.left_out.items()
+    ]
+    tags, name = [_tag(row) for row in rows], report.candidate.suite
     counts = {"failures": "failure", "errors": "error", "skipped": "skipped"}
     root = Element("testsuites")
     suite = SubElement(
@@ -79,10 +103,11 @@ def junit(report: Report) -> str:
         "testsuite",
         {key: str(tags.count(tag)) for key, tag in counts.items()},
         name=name,
+        hostname=report.candidate.environment.host,
         tests=str(len(tags)),
         time=f"{sum(row.seconds for row in report.rows):.3f}",
     )
-    for row, tag in zip(report.rows, tags, strict=True):
+    for row, tag in zip(rows, tags, strict=True):
         keys = {"classname": f"{name}.{row.case}", "name": row.check, "time": f"{row.seconds:.3f}"}
         element = SubElement(SubElement(suite, "testcase", keys), tag)
         element.text = row.detail
@@ -108,35 +133,59 @@ class Chart:
     # By side, each value as a share of the way from `low` to `high`.
     series: dict[str, list[float]]
 
+    @property
+    def labels(self) -> tuple[str, str]:
+        return labels(self.low, self.high)
+
 
 def page(report: Report) -> str:
     curves, spreads = [], []
-    for name, ours in report.candidate.cases.items():
+    for name, ours in (report.candidate.failed | report.candidate.cases).items():
         theirs = report.baseline.cases.get(name) if report.baseline else None
         sides: dict[str, CaseMetrics] = {"baseline": theirs} if theirs else {}
         sides["candidate"] = ours
-        if len(ours.losses) > 1:
-            curves.append(_chart(name, {side: case.losses for side, case in sides.items()}))
-        for metric in (metric for metric in THRESHOLDS if metric in ours.samples):
+        failed = name in report.candidate.failed
+        if ours.losses:
+            series = {side: _curve(case) for side, case in sides.items() if case.losses}
+            axes = Axes.around([point for points in series.values() for point in points])
+            curves.append((f"{name}, which did not pass" if failed else name, axes, series))
+        for metric in (metric for metric in THRESHOLDS if metric in ours.samples and not failed):
             samples = {side: case.samples.get(metric, []) for side, case in sides.items()}
             if sum(map(len, samples.values())) > 1:
                 spreads.append(_chart(f"{name}.{metric}", samples))
+    return fill("reports/page.html", report=report, curves=curves, spreads=spreads)
+
+
+def fill(template: str, **values: Any) -> str:
     templates = Environment(
-        loader=PackageLoader("harness.qualify", "reports"),
+        loader=PackageLoader("harness", "qualify"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    template = templates.get_template("page.html")
-    return template.render(report=report, curves=curves, spreads=spreads)
+    return templates.get_template(template).render(values)
+
+
+def _curve(case: CaseMetrics) -> list[Point]:
+    """Give each loss its step. They were thinned evenly, counting back from the last."""
+    resumed = _whole(case.conditions.get("resumed_from_step"))
+    # A baseline of the first release has no last step.
+    count = case.last_step or _whole(case.conditions.get("train.steps")) - resumed
+    count = max(count, len(case.losses))
+    stride = min(math.ceil(count / len(case.losses)), (count - 1) / max(len(case.losses) - 1, 1))
+    backwards = enumerate(reversed(case.losses))
+    return [(round(resumed + count - stride * back), loss) for back, loss in backwards][::-1]
+
+
+def _whole(value: Any) -> int:
+    return value if isinstance(value, int) else 0
 
 
 def _chart(title: str, series: dict[str, list[float]]) -> Chart:
     everything = [value for values in series.values() for value in values]
     low, high = min(everything), max(everything)
     shares = {
-        side: [(value - low) / (high - low) if high > low else 0.5 for value in values]
-        for side, values in series.items()
+        side: [share(value, low, high) for value in values] for side, values in series.items()
     }
     return Chart(title, low, high, shares)

@@ -3,19 +3,25 @@
 import re
 import shlex
 import sys
+from statistics import geometric_mean
 from typing import Any
 
 from pydantic import BaseModel
 
 from harness.findings import Finding
-from harness.qualify.measured import COUNTS, Measured
-from harness.qualify.verdicts import Row, tally
+from harness.qualify.costs import COSTS
+from harness.qualify.measured import COUNTS, CaseMetrics, Environment, Measured
+from harness.qualify.noise import THRESHOLDS
+from harness.qualify.reports.charts import number
+from harness.qualify.verdicts import UNDECIDED, Row, tally
 from harness.redact import redact_json
-from harness.units import plural
+from harness.result import GRAVEST_FIRST
+from harness.units import first_few, plural
 
 # Logs hold escape codes and undecodable bytes, which neither XML nor a terminal may be given.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _BUILD = ("torch", "torch_xla", "libtpu", "libtpu-nightly")
+_MOST_NAMED = 12
 
 
 class Report(BaseModel):
@@ -27,7 +33,7 @@ class Report(BaseModel):
     command: str
 
     def redacted(self) -> "Report":
-        return Report.model_validate(_printable(redact_json(self.model_dump())))
+        return Report.model_validate(presentable(self.model_dump()))
 
     @property
     def tally(self) -> str:
@@ -45,10 +51,45 @@ class Report(BaseModel):
         return f"{where}, torch_xla {' against '.join(releases)}"
 
     @property
+    def hosts(self) -> str:
+        ours = self.candidate.environment
+        if not ours.host:
+            return ""
+        others = f" and {plural(ours.hosts - 1, 'other')}" if ours.hosts > 1 else ""
+        theirs = self.baseline.environment.host if self.baseline else ""
+        elsewhere = f" The baseline is from {theirs}." if theirs not in ("", ours.host) else ""
+        return f"Host: {ours.host}{others}.{elsewhere}"
+
+    @property
+    def left_out(self) -> list[str]:
+        """Name the cases that have no part in the verdict, in a line for each reason."""
+        cases: dict[str, list[str]] = {}
+        for name, reason in self.candidate.left_out.items():
+            cases.setdefault(reason, []).append(name)
+        return [f"Left out: {first_few(names, _MOST_NAMED)}. {why}" for why, names in cases.items()]
+
+    @property
     def notable(self) -> list[Row]:
-        """List the rows but for counts that equal the baseline's, which say little."""
-        quiet = (*COUNTS, "cpu_fallbacks")
-        return [row for row in self.rows if row.verdict != "passed" or row.check not in quiet]
+        """List the rows, gravest first, but for those that are `unchanged`."""
+        rows = (row for row in self.rows if not _is_unchanged(row))
+        return sorted(rows, key=lambda row: GRAVEST_FIRST.index(row.verdict))
+
+    @property
+    def unchanged(self) -> list[Row]:
+        """List the counts and costs that equal the baseline's, which say little."""
+        return list(filter(_is_unchanged, self.rows))
+
+    @property
+    def deciding(self) -> list[Row]:
+        """List the rows that stand in the way of a pass. They are the first of `notable`."""
+        rows = self.notable
+        return [row for row in rows if row.failed] or [r for r in rows if r.verdict in UNDECIDED]
+
+    @property
+    def figures(self) -> dict[str, str]:
+        """Give each case's speed and memory, which no row has unless there is a baseline."""
+        lines = {name: ", ".join(_figures(case)) for name, case in self.candidate.cases.items()}
+        return {name: line for name, line in lines.items() if line}
 
     @property
     def versions(self) -> dict[str, dict[str, str | None]]:
@@ -63,20 +104,42 @@ class Report(BaseModel):
     def version_diff(self) -> str:
         if not self.baseline:
             return ""
-        changes = {
-            name: f"{name} {pair['baseline'] or 'absent'} to {pair['candidate'] or 'absent'}"
-            for name, pair in self.versions.items()
-            if pair["baseline"] != pair["candidate"]
-        }
+        changes = version_changes(self.baseline.environment, self.candidate.environment)
         same = "Both sides have the same builds of torch, torch_xla and libtpu."
         parts = [] if changes.keys() & _BUILD else [same]
         return " ".join(parts + ([f"Changed: {'; '.join(changes.values())}."] if changes else []))
+
+
+def version_changes(before: Environment, after: Environment) -> dict[str, str]:
+    old, new = before.versions, after.versions
+    return {
+        name: f"{name} {old.get(name) or 'absent'} to {new.get(name) or 'absent'}"
+        for name in new | old
+        if old.get(name) != new.get(name)
+    }
+
+
+def presentable(value: Any) -> Any:
+    """Return JSON data without secrets or unprintable characters."""
+    return _printable(redact_json(value))
 
 
 def command_line() -> str:
     """Return this command without `output`, so that repeating it replaces nothing."""
     words = [word for word in sys.argv[1:] if not word.startswith("output=")]
     return f"python -m harness {shlex.join(words)}"
+
+
+def _is_unchanged(row: Row) -> bool:
+    counted = row.check in (*COUNTS, "cpu_fallbacks")
+    return row.verdict == "passed" and (counted or row.detail.endswith(", unchanged."))
+
+
+def _figures(case: CaseMetrics) -> list[str]:
+    timed = [name for name in THRESHOLDS if name in case.samples]
+    parts = [f"{name} {number(geometric_mean(case.samples[name]))}" for name in timed]
+    costs = [name for name in COSTS if name in case.costs]
+    return parts + [f"{name} {COSTS[name].spelled(case.costs[name])}" for name in costs]
 
 
 def _printable(value: Any) -> Any:

@@ -1,0 +1,109 @@
+"""A history as terminal text, as a section of result.json, and as one HTML file."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness.console import say
+from harness.qualify.history.levels import ENOUGH_RESULTS
+from harness.qualify.history.timeline import Change, Timeline
+from harness.qualify.reports.charts import Axes, number
+from harness.qualify.reports.render import fill
+from harness.qualify.verdicts import Row
+from harness.units import first_few, plural
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What changed between two results."""
+
+    title: str
+    versions: str
+    rows: list[Row]
+
+
+def show(timeline: Timeline) -> None:
+    for turn in _turns(timeline):
+        say(turn.title, "bold")
+        say(f"  {turn.versions}".rstrip())
+        width = max(len(row.name) for row in turn.rows)
+        for row in turn.rows:
+            first = row.detail.partition("\n")[0]
+            say(f"  {row.verdict:<15}{row.name:<{width}}  {first}", "red" if row.failed else "")
+    if undecided := _undecided(timeline):
+        say(undecided, "yellow")
+    say(f"{_headline(timeline)}.", "bold")
+
+
+def section(timeline: Timeline, left_out: list[str]) -> dict[str, Any]:
+    entries = timeline.entries
+    return {
+        "results": [{"label": entry.label, "path": entry.path} for entry in entries],
+        "left_out": left_out,
+        "changes": [
+            {
+                "at": entries[change.at].label,
+                "before": entries[change.before].label,
+                "versions": timeline.differences(change.before, change.at),
+                **change.row.model_dump(exclude_defaults=True),
+            }
+            for change in timeline.changes
+        ],
+        "figures": {
+            name: [figure.values.get(index) for index in range(len(entries))]
+            for name, figure in timeline.figures.items()
+        },
+        "undecided": [name for name, figure in timeline.figures.items() if figure.undecided],
+    }
+
+
+def page(timeline: Timeline, left_out: list[str], command: str) -> str:
+    changes: dict[str, list[Change]] = {}
+    for change in timeline.changes:
+        changes.setdefault(change.row.name, []).append(change)
+    changed, steady = [], []
+    for name, figure in timeline.figures.items():
+        # Every chart spans all results, so that the charts line up.
+        value = next(iter(figure.values.values()))
+        ends = [(0, value), (len(timeline.entries) - 1, value)]
+        axes = Axes.around([*figure.values.items(), *ends])
+        # The case's own rows say where it failed, and where its keys changed.
+        marks = changes.get(name, []) + changes.get(figure.case, [])
+        (changed if name in changes else steady).append((figure, axes, marks))
+    return fill(
+        "history/page.html",
+        headline=_headline(timeline),
+        entries=timeline.entries,
+        figures=timeline.figures,
+        turns=_turns(timeline)[::-1],
+        notes=[*(f"Left out: {reason}" for reason in left_out), _undecided(timeline)],
+        changed=changed,
+        steady=steady,
+        number=number,
+        command=command,
+    )
+
+
+def _headline(timeline: Timeline) -> str:
+    count = plural(len(timeline.changes), "change") if timeline.changes else "No change found"
+    return f"{count} in {plural(len(timeline.entries), 'result')}"
+
+
+def _undecided(timeline: Timeline) -> str:
+    names = [name for name, figure in timeline.figures.items() if figure.undecided]
+    advice = f"With one run in each result, it takes {ENOUGH_RESULTS} results to show the noise."
+    return f"Not judged: {first_few(names)}. {advice}" if names else ""
+
+
+def _turns(timeline: Timeline) -> list[Turn]:
+    rows: dict[tuple[int, int], list[Row]] = {}
+    for change in timeline.changes:
+        rows.setdefault((change.before, change.at), []).append(change.row)
+    turns = []
+    for (before, at), found in rows.items():
+        title, versions = f"At {timeline.entries[at].label}", "This is the first result."
+        if before != at:
+            title += f", after {timeline.entries[before].label}"
+            differences = "; ".join(timeline.differences(before, at))
+            versions = f"Changed: {differences}." if differences else "No recorded version changed."
+        turns.append(Turn(title, versions, found))
+    return turns

@@ -1,0 +1,180 @@
+"""From a list of results to each figure's values and changes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import geometric_mean
+
+from harness.qualify.history.entries import Entry
+from harness.qualify.history.levels import level_starts
+from harness.qualify.judge import comparable, judge, unlike_hardware
+from harness.qualify.measured import CaseMetrics, Measured
+from harness.qualify.noise import THRESHOLDS
+from harness.qualify.reports.charts import number
+from harness.qualify.reports.report import version_changes
+from harness.qualify.verdicts import NEW_BASELINE, UNDECIDED, Row
+from harness.result import GRAVEST_FIRST
+
+# By the index of a result, what it measured of one case.
+Stretch = dict[int, CaseMetrics]
+
+
+@dataclass(frozen=True)
+class Change:
+    # The indices of the last result without it, and of the first with it.
+    before: int
+    at: int
+    row: Row
+
+
+@dataclass
+class Figure:
+    case: str
+    check: str
+    # By the index of a result.
+    values: dict[int, float] = field(default_factory=dict)
+    # Of a noisy metric: the first and last index of each level, and its geometric mean.
+    levels: list[tuple[int, int, float]] = field(default_factory=list)
+    # Some of its results were too few to show how noisy it is.
+    undecided: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.case}.{self.check}"
+
+
+class Timeline:
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        self.figures: dict[str, Figure] = {}
+        self.changes = list(self._failures())
+        cases = dict.fromkeys(case for entry in entries for case in entry.measured.cases)
+        stretches = [(case, stretch) for case in cases for stretch in self._stretches(case)]
+        comparisons = sum(len(_sampled(stretch)) for _, stretch in stretches if len(stretch) > 1)
+        for case, stretch in stretches:
+            for index, metrics in stretch.items():
+                for check, value in _values(metrics).items():
+                    figure = Figure(case, check)
+                    self.figures.setdefault(figure.name, figure).values[index] = value
+            self.changes += self._exact(case, stretch)
+            for metric in _sampled(stretch):
+                self.changes += self._noisy(self.figures[f"{case}.{metric}"], stretch, comparisons)
+        self.changes.sort(key=lambda one: (one.at, GRAVEST_FIRST.index(one.row.verdict)))
+
+    def differences(self, before: int, at: int) -> list[str]:
+        """Name the versions, scripts and host that differ between two results."""
+        old, new = self.entries[before].measured, self.entries[at].measured
+        found = list(version_changes(old.environment, new.environment).values())
+        theirs = old.failed | old.cases
+        for case, ours in (new.failed | new.cases).items():
+            was = theirs[case].revision if case in theirs else None
+            if was and ours.revision and was != ours.revision:
+                found.append(f"the script of {case} {was} to {ours.revision}")
+        hosts = old.environment.host, new.environment.host
+        return found + (
+            ["host {} to {}".format(*hosts)] if all(hosts) and len({*hosts}) > 1 else []
+        )
+
+    def _failures(self) -> Iterator[Change]:
+        """Find where a run or a check began to fail, and where it passed again."""
+        latest: dict[str, tuple[int, Row]] = {}
+        for index, entry in enumerate(self.entries):
+            passed = [
+                Row(case=case, check="run", verdict="passed") for case in entry.measured.cases
+            ]
+            for row in entry.rows or passed:
+                if row.verdict in UNDECIDED:
+                    continue
+                before, was = latest.get(row.name, (max(index - 1, 0), None))
+                if row.failed and not (was and was.verdict == row.verdict):
+                    yield Change(before, index, row)
+                elif was and was.failed and not row.failed:
+                    again = {"verdict": "improved", "detail": "It passes again."}
+                    yield Change(before, index, row.model_copy(update=again))
+                latest[row.name] = index, row
+
+    def _stretches(self, case: str) -> list[Stretch]:
+        """Split a case's results where its keys or the hardware changed, and note those places."""
+        having = [index for index, entry in enumerate(self.entries) if case in entry.measured.cases]
+        stretches = [having[:1]]
+        for before, at in pairwise(having):
+            old, new = self._alone(case, before), self._alone(case, at)
+            if unlike_hardware(old.environment, new.environment) or not comparable(old, new):
+                row = _reworded(judge(old, new, set())[0])
+                self.changes.append(
+                    Change(before, at, row.model_copy(update={"case": case, "check": "run"}))
+                )
+                stretches.append([])
+            stretches[-1].append(at)
+        return [{i: self.entries[i].measured.cases[case] for i in some} for some in stretches]
+
+    def _exact(self, case: str, stretch: Stretch) -> Iterator[Change]:
+        """Judge each check against the result at which it last changed, so that creep adds up."""
+        sides = {index: self._alone(case, index) for index in stretch}
+        since: dict[str, int] = {}
+        latest: dict[str, int] = {}
+        for index, side in sides.items():
+            # Against itself, a result gives a row for each check that it has.
+            checks = [row.check for row in judge(side, side, set())]
+            anchors = {since.setdefault(check, index) for check in checks} - {index}
+            for anchor in sorted(anchors):
+                for row in judge(sides[anchor], side, set()):
+                    changed = row.verdict not in ("passed", *UNDECIDED)
+                    if changed and row.check in checks and since[row.check] == anchor:
+                        since[row.check] = index
+                        yield Change(latest[row.check], index, _reworded(row))
+            latest |= dict.fromkeys(checks, index)
+
+    def _noisy(self, figure: Figure, stretch: Stretch, comparisons: int) -> Iterator[Change]:
+        indices = [index for index, metrics in stretch.items() if figure.check in metrics.samples]
+        if len(indices) < 2:
+            return
+        limits = THRESHOLDS[figure.check]
+        samples = [stretch[index].samples[figure.check] for index in indices]
+        if (starts := level_starts(samples, limits.floor, comparisons)) is None:
+            figure.undecided = True
+            return
+        levels = [
+            (indices[a], indices[b - 1], geometric_mean(figure.values[i] for i in indices[a:b]))
+            for a, b in pairwise([*starts, len(indices)])
+        ]
+        figure.levels += levels
+        for (_, before, old), (at, _, new) in pairwise(levels):
+            row = Row(
+                case=figure.case,
+                check=figure.check,
+                verdict="improved" if (new > old) == limits.higher_is_better else "regression",
+                detail=f"{number(old)} to {number(new)} {limits.unit} ({new / old - 1:+.1%}).",
+                baseline=old,
+                candidate=new,
+                change=new / old - 1,
+            )
+            yield Change(before, at, row)
+
+    def _alone(self, case: str, index: int) -> Measured:
+        """Return a result with one case, and of that only what has no noise."""
+        measured = self.entries[index].measured
+        exact = measured.cases[case].model_copy(update={"samples": {}})
+        return measured.model_copy(update={"cases": {case: exact}})
+
+
+def _sampled(stretch: Stretch) -> list[str]:
+    return [name for name in THRESHOLDS if any(name in case.samples for case in stretch.values())]
+
+
+def _values(case: CaseMetrics) -> dict[str, float]:
+    values = {
+        name: geometric_mean(case.samples[name]) for name in THRESHOLDS if name in case.samples
+    }
+    return {
+        **values,
+        **case.costs,
+        **case.counts,
+        **({"losses": case.losses[-1]} if case.losses else {}),
+    }
+
+
+def _reworded(row: Row) -> Row:
+    """A history has no baseline to name or to save."""
+    detail = row.detail.replace(NEW_BASELINE, "").replace("the baseline", "the earlier result")
+    return row.model_copy(update={"detail": detail.strip()})

@@ -1,0 +1,117 @@
+"""`history` names the result at which a figure changed, and what else changed there."""
+
+import random
+import shutil
+
+import pytest
+
+from harness.errors import InputError
+from harness.qualify.history.entries import Entry, read_entries
+from harness.qualify.history.levels import level_starts
+from harness.qualify.history.timeline import Timeline
+from harness.qualify.stored import write_baseline
+from harness.qualify.verdicts import Row
+from tests.qualify.metrics import CONDITIONS, case, measured
+from tests.support import ROOT, run_harness
+
+RELEASED = ROOT / "tests" / "promises" / "released"
+
+
+def nights(levels, seed, runs=3, noise=0.02, drift=0.02):
+    normal = random.Random(seed).lognormvariate
+    means = [level * normal(0, drift) for level in levels]
+    return [[mean * normal(0, noise) for _ in range(runs)] for mean in means]
+
+
+def changes(*cases, rows=()):
+    entries = [
+        Entry(label=str(i), path="", measured=measured({"a": one} if one else {}))
+        for i, one in enumerate(cases)
+    ]
+    for index, row in rows:
+        entries[index].rows = [row]
+    return [(c.before, c.at, c.row.name, c.row.verdict) for c in Timeline(entries).changes]
+
+
+@pytest.mark.parametrize(
+    ("levels", "starts"),
+    [([10] * 18 + [12] * 12, [0, 18]), ([10] * 29 + [13], [0, 29]), ([10] * 30, [0])],
+)
+def test_a_change_is_found_at_its_night_despite_drift(levels, starts):
+    found = [level_starts(nights(levels, seed), 0.03, 20) for seed in range(100)]
+    assert found.count(starts) >= 95
+
+
+def test_a_few_releases_are_judged_by_their_repeats():
+    assert level_starts(nights([10, 12, 12, 9], 0, runs=6, drift=0), 0.03, 20) == [0, 1, 3]
+
+
+def test_single_runs_need_five_results_and_a_change_above_the_floor():
+    assert level_starts([[10], [10], [20], [20]], 0.03, 1) is None
+    assert level_starts([[10], [10], [20], [20], [20]], 0.03, 1) == [0, 2]
+    assert level_starts([[10], [10], [10.2], [10.2], [10.2]], 0.03, 1) == [0]
+
+
+def test_creep_in_a_cost_adds_up():
+    flops = (case(costs={"flops": count}) for count in (1000, 1015, 1030, 1030))
+    assert changes(*flops) == [(1, 2, "a.flops", "regression")]
+
+
+def test_a_figure_that_some_results_lack():
+    counts = ({}, {"compiles": 2}, {}, {"compiles": 3})
+    assert changes(*(case(counts=one) for one in counts)) == [(1, 3, "a.compiles", "regression")]
+
+
+def test_other_keys_are_no_regression():
+    larger = case(
+        conditions=CONDITIONS | {"train.batch_size": 128}, samples={"step_ms": [20, 20.1]}
+    )
+    assert changes(case(samples={"step_ms": [10, 10.1]}), larger) == [(0, 1, "a", "not comparable")]
+
+
+def test_a_failure_is_named_where_it_began_and_ended():
+    crash = Row(case="a", check="run", verdict="crash")
+    found = changes(case(), None, None, case(), rows=[(1, crash), (2, crash)])
+    assert found == [(0, 1, "a", "crash"), (2, 3, "a", "improved")]
+
+
+def test_the_command(tmp_path):
+    for minor, runs in zip(range(7, 13), nights([10] * 3 + [13] * 3, 0, 6, drift=0), strict=True):
+        metrics = case(samples={"step_ms": runs, "tokens_per_s": runs})
+        version = {"torch_xla": "<b>2.10</b>" if minor >= 10 else "2.9"}
+        one = measured({"dlrm": metrics}, packages=version, revisions={})
+        write_baseline(one, tmp_path / f"2.{minor}" / "baseline.json")
+    (tmp_path / "2.13").mkdir()
+    done = run_harness(tmp_path / "2.page", "history", f"results='{tmp_path}/2.*'")
+    assert done.code == 0, done.text
+    history = done.result["history"]
+    assert [(c["at"], c["check"], c["verdict"], c["versions"]) for c in history["changes"]] == [
+        ("2.10", "step_ms", "regression", ["torch_xla 2.9 to <b>2.10</b>"]),
+        ("2.10", "tokens_per_s", "improved", ["torch_xla 2.9 to <b>2.10</b>"]),
+    ]
+    assert len(history["left_out"]) == 1 and "2.13 has no result.json" in done.text
+    html = (done.output / "history.html").read_text()
+    assert "At 2.10, after 2.9" in html and "<b>" not in html and html.count("<circle") == 12
+
+
+def test_what_the_first_release_stored(tmp_path):
+    for name in ("result", "baseline"):
+        shutil.copy(RELEASED / f"{name}.json", tmp_path / f"old-{name}.json")
+    timeline = Timeline(read_entries([f"{tmp_path}/*"], tmp_path / "o")[0])
+    assert list(timeline.figures["recipe.losses"].values.values()) == [0.7188314] * 2
+    assert timeline.figures["recipe.step_ms"].undecided and not timeline.changes
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ([], "at least two"),
+        (["result.json", "."], "at least two"),
+        (["result.json", "absent"], "nothing is at"),
+        (["result.json", "pins.txt"], "not valid JSON"),
+        (["result.json", "linear"], "has no result.json"),
+    ],
+)
+def test_bad_input(tmp_path, names, message):
+    with pytest.raises(InputError, match=message):
+        read_entries([str(RELEASED / name) for name in names], tmp_path)
