@@ -22,7 +22,7 @@ SOME = measured({"a": case(losses=[1.5, 1e-07], samples={"step_ms": [10, 10.1, 9
 
 
 def test_a_baseline_of_format_1_opens_whole():
-    assert read_baseline(str(FORMAT_1)).model_dump(exclude_none=True) == json.loads(
+    assert read_baseline(str(FORMAT_1)).model_dump(exclude_unset=True) == json.loads(
         FORMAT_1.read_text()
     )
 
