@@ -1,6 +1,7 @@
 """Slow habits, and healthy ones. `python habits.py NAME` trains with one of them.
 
-A comment that begins with `!` names the advice that its line must get.
+A comment that begins with `!` names the advice that its line must get. Each function costs a job,
+so habits that do not hide one another share one.
 """
 
 import itertools
@@ -42,11 +43,16 @@ def loss_of(x, y):
     return functional.cross_entropy(model(x), y)
 
 
-def moving_slice():
-    data = torch.randn(100, 32).to(device)
+def numbers_in_the_graph():
+    data, history = torch.randn(100, 32).to(device), torch.zeros(100, device=device)
     for step in forever:
         x = data[step : step + 16]  # ! recompile: the slice moves, 5:21 to 6:22
-        update(model(x).square().mean())
+        x = functional.dropout(x * (1.5 + step), p=0.5 / (step + 1))
+        x = x.abs() ** (2 + step / 10)  # ! recompile: part of the graph and changes, 2.5 to 2.6
+        offsets = torch.arange(step, step + 32, device=device)  # ! recompile: a number of arange
+        loss = model(x + offsets).square().mean()
+        history[step] = loss.detach()  # ! recompile: the index moves, 5 to 6
+        update(loss)
 
 
 def growing_input():
@@ -54,27 +60,6 @@ def growing_input():
         x = torch.randn(11 + step, 32)
         x = x.to(device)  # ! recompile: this input grows, [16,32] to [17,32], from
         update(model(x).square().mean())
-
-
-def annealed_exponent():
-    for step in forever:
-        x = functional.dropout(batch()[0] * (1.5 + step), p=0.5 / (step + 1))
-        x = x.abs() ** (2 + step / 10)  # ! recompile: part of the graph and changes, 2.5 to 2.6
-        update(model(x).square().mean())
-
-
-def positions_by_arange():
-    for step in forever:
-        offsets = torch.arange(step, step + 32, device=device)  # ! recompile: a number of arange
-        update(model(batch()[0] + offsets).square().mean())
-
-
-def writing_at_an_index():
-    history = torch.zeros(100, device=device)
-    for step in forever:
-        loss = loss_of(*batch())
-        history[step] = loss.detach()  # ! recompile: the index moves, 5 to 6
-        update(loss)
 
 
 def stacking_all_losses():
@@ -108,57 +93,22 @@ def boolean_mask():
         update(kept.square().mean())
 
 
-def item_before_the_sync():
-    for _ in forever:
-        loss = loss_of(*batch())
-        print(loss.item())  # ! host_read: .item()
-        update(loss)
-
-
-def nan_check():
-    for _ in forever:
-        loss = loss_of(*batch())
-        if torch.isnan(loss):  # ! host_read: testing a tensor
-            continue
-        update(loss)
-
-
-def checking_the_input():
+def reads_and_a_fallback():
     for _ in forever:
         x, y = batch()
         assert y.max() < 4  # ! host_read: testing a tensor
-        update(loss_of(x, y))
-
-
-def clipping_by_hand():
-    for _ in forever:
-        loss_of(*batch()).backward()
+        counts = torch.bincount(y, minlength=4)  # ! fallback: aten::bincount
+        scores = model(x)
+        scores.detach().cpu().numpy().argmax(1)  # ! host_read: .cpu()
+        scores = scores[: (y >= 0).sum()]  # ! host_read: needs a value
+        loss = functional.cross_entropy(scores, y, weight=1 / (1 + counts.float()))
+        print(loss.item())  # ! host_read: .item()
+        if torch.isnan(loss):  # ! host_read: testing a tensor
+            continue
+        loss.backward()
         norms = [float(p.grad.norm()) for p in model.parameters()]  # ! host_read: 2 times a step
         model.weight.grad /= 2 + sum(norms)
         torch_xla.sync()
-
-
-def numpy_metric():
-    for _ in forever:
-        x, y = batch()
-        scores = model(x)
-        scores.detach().cpu().numpy().argmax(1)  # ! host_read: .cpu()
-        update(functional.cross_entropy(scores, y))
-
-
-def slice_by_a_tensor():
-    for _ in forever:
-        x, y = batch()
-        scores = model(x)
-        scores = scores[: (y >= 0).sum()]  # ! host_read: needs a value
-        update(scores.square().mean())
-
-
-def unlowered_operation():
-    for _ in forever:
-        x, y = batch()
-        counts = torch.bincount(y, minlength=4)  # ! fallback: aten::bincount
-        update(functional.cross_entropy(model(x), y, weight=1 / (1 + counts.float())))
 
 
 def never_syncing():
