@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.console import say
 from harness.qualify.history.levels import ENOUGH_RESULTS
-from harness.qualify.history.timeline import Change, Timeline
+from harness.qualify.history.timeline import Change, Figure, Timeline
 from harness.qualify.reports.charts import Axes, number
 from harness.qualify.reports.render import fill
 from harness.qualify.verdicts import Row
@@ -60,7 +60,8 @@ def page(timeline: Timeline, left_out: list[str], command: str) -> str:
     changes: dict[str, list[Change]] = {}
     for change in timeline.changes:
         changes.setdefault(change.row.name, []).append(change)
-    changed, steady = [], []
+    changed: list[tuple[Figure, Axes, list[Change]]] = []
+    steady = changed.copy()
     for name, figure in timeline.figures.items():
         # Every chart spans all results, so that the charts line up.
         value = next(iter(figure.values.values()))

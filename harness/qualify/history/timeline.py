@@ -64,6 +64,9 @@ class Timeline:
     def differences(self, before: int, at: int) -> list[str]:
         """Name the versions, scripts and host that differ between two results."""
         old, new = self.entries[before].measured, self.entries[at].measured
+        # A command that stopped before its preflight recorded no versions.
+        if not (old.environment.packages and new.environment.packages):
+            return []
         found = list(version_changes(old.environment, new.environment).values())
         theirs = old.failed | old.cases
         for case, ours in (new.failed | new.cases).items():

@@ -175,7 +175,7 @@ def _curve(case: CaseMetrics) -> list[Point]:
     count = max(count, len(case.losses))
     stride = min(math.ceil(count / len(case.losses)), (count - 1) / max(len(case.losses) - 1, 1))
     backwards = enumerate(reversed(case.losses))
-    return [(round(resumed + count - stride * back), loss) for back, loss in backwards][::-1]
+    return sorted((round(resumed + count - stride * back), loss) for back, loss in backwards)
 
 
 def _whole(value: Any) -> int:
