@@ -3,7 +3,9 @@
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 from harness.checkpoint.storage import Folder, candidates_in
 from harness.config.compose import compose
@@ -13,6 +15,7 @@ from harness.launch.launcher import Launcher, Limit
 from harness.launch.logs import Logs
 from harness.launch.run import run
 from harness.placement import Placement
+from harness.preflight.facts import host
 from harness.rehearsal.run import RehearsalConfig, rehearse
 from harness.result import Result
 from harness.runtime.process_tree import descendants
@@ -33,6 +36,10 @@ TINY_DLRM = [
     "train.batch_size=24",
     "runtime.precision=highest",
 ]
+
+
+# Reading them takes as long as a small job, and no test of a job installs any.
+_packages = cache(host.read_packages)
 
 
 def devices(count):
@@ -95,7 +102,8 @@ class Jobs:
         )
         result.open()
         try:
-            sequence(config, result, launcher)
+            with patch.object(host, "read_packages", lambda path: _packages(tuple(path))):
+                sequence(config, result, launcher)
         except HarnessError as error:
             result.failure = error
         result.close()

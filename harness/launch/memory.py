@@ -13,6 +13,8 @@ from harness.runtime.process_tree import descendants
 _SAMPLE_S = 0.1
 _RELIST_S = 2.0
 _GROWTH = 1.01
+# Walking page tables takes a core from workers that are starting, so a walk is followed by a rest.
+_REST_PER_WALK, _LONGEST_REST_S = 9, 0.5
 
 
 class MemoryWatch:
@@ -40,6 +42,10 @@ class MemoryWatch:
         if resident > self._resident_when_measured * _GROWTH:
             self._resident_when_measured = resident
             self.peak = max(self.peak, self._total("memory_full_info", "pss"))
+            walked = time.monotonic()
+            self._sampled = (
+                walked + min(_REST_PER_WALK * (walked - now), _LONGEST_REST_S) - _SAMPLE_S
+            )
 
     def metrics(self) -> dict[str, float]:
         return {"peak_rss_mb": self.peak / 1e6} if self.peak else {}

@@ -150,7 +150,7 @@ def test_ranks_that_may_not_delete_save_roll_back_and_resume(jobs, bucket, capsy
 
 
 def test_one_ranks_refused_file_ends_the_save_on_all(jobs, bucket):
-    bucket.deny("create", "step-00000004/rows-0-0000000027")
+    bucket.deny("create", "step-00000004/rank-1.json")
     error = jobs.run(*JOB, *devices(2), "train.steps=6").error
     assert (error.exit_code, error.rank, committed(bucket)) == (4, 1, ["step-00000002"])
     assert "storage.objects.create is missing" in error.message
