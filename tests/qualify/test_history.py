@@ -7,7 +7,7 @@ import pytest
 
 from harness.errors import InputError
 from harness.qualify.history.entries import Entry, read_entries
-from harness.qualify.history.levels import level_starts
+from harness.qualify.history.levels import drift_factor, level_starts
 from harness.qualify.history.timeline import Timeline
 from harness.qualify.stored import write_baseline
 from harness.qualify.verdicts import Row
@@ -40,6 +40,26 @@ def changes(*cases, rows=()):
 def test_a_change_is_found_at_its_night_despite_drift(levels, starts):
     found = [level_starts(nights(levels, seed), 0.03, 20) for seed in range(100)]
     assert found.count(starts) >= 95
+
+
+@pytest.mark.parametrize(("count", "runs"), [(5, 6), (10, 3)])
+def test_a_slowdown_of_a_fifth_is_found_among_few_results(count, runs):
+    def figure(levels, seed):
+        return nights(levels, seed, runs, noise=0.03)
+
+    drift = drift_factor(figure([10] * count, seed) for seed in range(100, 120))
+    slowed = (figure([10] * (count - 2) + [12] * 2, seed) for seed in range(100))
+    found = [level_starts(samples, 0.03, 20, drift) for samples in slowed]
+    assert found.count([0, count - 2]) >= 95
+
+
+def test_a_page_of_many_figures_seldom_raises_a_false_alarm_on_a_drifting_machine():
+    alarms = 0
+    for page in range(100):
+        figures = [nights([10] * 5, 20 * page + i, runs=6, drift=0.05) for i in range(20)]
+        drift = drift_factor(figures)
+        alarms += any(level_starts(samples, 0.03, 20, drift) != [0] for samples in figures)
+    assert alarms <= 2
 
 
 def test_a_few_releases_are_judged_by_their_repeats():

@@ -1,8 +1,9 @@
 """Where a noisy metric moves from one level to another, over many results."""
 
 import math
+from collections.abc import Iterable
 from itertools import pairwise
-from statistics import fmean, median_low
+from statistics import NormalDist, fmean, median, median_low
 
 import numpy as np
 from scipy.special import stdtrit
@@ -11,52 +12,79 @@ from harness.qualify.noise import FALSE_ALARMS
 
 # With fewer results, the differences between neighbours may mostly be real changes.
 ENOUGH_RESULTS = 5
-# A difference of this many times the median one is taken for a change, and not for noise.
-_OUTLIER = 8
+# The median difference between two normal values, in standard deviations of one.
+_MEDIAN_STEP = math.sqrt(2) * NormalDist().inv_cdf(0.75)
+# A level is put to the test if it stands out by this many standard errors.
+_PROPOSED = 3
+# The runs say little about drift, so however many they are, they weigh as this many results.
+_MOST_WEIGHT = 12
+
+# Each result's runs of one figure.
+Samples = list[list[float]]
 
 
-def level_starts(samples: list[list[float]], floor: float, comparisons: int) -> list[int] | None:
+def drift_factor(figures: Iterable[Samples]) -> float:
+    """Return how many times more the results vary than their own runs would make them.
+
+    Drift is the machine's, so all figures together show it where one has too few results.
+    """
+    ratios: list[float] = []
+    for samples in figures:
+        means, variance, _ = _summary(samples)
+        if variance and len(means) >= ENOUGH_RESULTS:
+            ratios += (step / math.sqrt(variance) for step in _steps(means))
+    return max(1.0, median(ratios) / _MEDIAN_STEP) if ratios else 1.0
+
+
+def level_starts(
+    samples: Samples, floor: float, comparisons: int, drift: float = 1.0
+) -> list[int] | None:
     """Return the index at which each level begins, or None if the noise cannot be known.
 
-    `samples` has each result's runs. No change below the share `floor` counts.
+    No change below the share `floor` counts. `drift` is the `drift_factor` of all figures.
     """
-    logs = [[math.log(sample) for sample in runs] for runs in samples]
-    means = list(map(fmean, logs))
-    variance, freedom = _noise(logs, means)
-    if not freedom:
+    means, within, freedom = _summary(samples)
+    enough = len(means) >= ENOUGH_RESULTS
+    if not (freedom or enough):
         return None
-    # This is a two-sided t-test, with Bonferroni's correction for figures and for places.
-    critical = float(stdtrit(freedom, FALSE_ALARMS / 2 / comparisons / (len(means) - 1)))
+    expected, weight = within * drift**2, min(freedom, _MOST_WEIGHT)
+    nightly = (median_low(_steps(means)) / _MEDIAN_STEP) ** 2 if enough else 0.0
     # The least penalty keeps rounding errors from splitting equal values.
-    starts = _partition(means, max(critical**2 * variance, 1e-9))
+    starts = _partition(means, max(_PROPOSED**2 * max(expected, nightly), 1e-9))
+    # This is a two-sided t-test, with Bonferroni's correction for figures and for places.
+    chance = FALSE_ALARMS / 2 / comparisons / (len(means) - 1)
     while len(starts) > 1:
-        levels = [fmean(means[start:end]) for start, end in pairwise([*starts, len(means)])]
-        gaps = [abs(after - before) for before, after in pairwise(levels)]
-        if min(gaps) > math.log1p(floor):
+        groups = [means[start:end] for start, end in pairwise([*starts, len(means)])]
+        # The scatter is taken around each level, so that a change does not count as noise.
+        total = weight + len(means) - len(groups)
+        variance = max(within, (weight * expected + _squares(groups)) / total)
+        band = -float(stdtrit(total, chance)) * math.sqrt(variance)
+        margins = [
+            abs(fmean(new) - fmean(old))
+            / max(band * math.sqrt(1 / len(old) + 1 / len(new)), math.log1p(floor))
+            for old, new in pairwise(groups)
+        ]
+        if min(margins) > 1:
             break
-        del starts[1 + gaps.index(min(gaps))]
+        del starts[1 + margins.index(min(margins))]
     return starts
 
 
-def _noise(logs: list[list[float]], means: list[float]) -> tuple[float, float]:
-    """Return the variance of one result's mean, and its degrees of freedom.
+def _summary(samples: Samples) -> tuple[list[float], float, int]:
+    """Return each result's mean logarithm, its variance by the runs, and degrees of freedom."""
+    logs = [[math.log(sample) for sample in runs] for runs in samples]
+    freedom = sum(len(runs) - 1 for runs in logs)
+    variance = _squares(logs) / freedom * fmean(1 / len(runs) for runs in logs) if freedom else 0.0
+    return list(map(fmean, logs)), variance, freedom
 
-    A machine varies more between nights than between one night's runs, so the larger counts.
-    """
-    freedom: float = sum(len(runs) - 1 for runs in logs)
-    squares = sum((x - mean) ** 2 for runs, mean in zip(logs, means, strict=True) for x in runs)
-    variance = squares / freedom * fmean(1 / len(runs) for runs in logs) if freedom else 0.0
-    if len(means) < ENOUGH_RESULTS:
-        return variance, freedom
-    steps = [abs(after - before) for before, after in pairwise(means)]
-    limit = _OUTLIER * median_low(steps)
-    usual = [step for step in steps if step <= limit]
-    nightly = fmean(step**2 for step in usual) / 2
-    # Neighbouring differences share a result, so each is worth two thirds of a free one.
-    nightly_freedom = 2 * len(usual) / 3
-    if nightly > 4 * variance:
-        return nightly, nightly_freedom
-    return max(variance, nightly), freedom + nightly_freedom
+
+def _squares(groups: list[list[float]]) -> float:
+    centred = zip(groups, map(fmean, groups), strict=True)
+    return sum((value - mean) ** 2 for group, mean in centred for value in group)
+
+
+def _steps(means: list[float]) -> list[float]:
+    return [abs(after - before) for before, after in pairwise(means)]
 
 
 def _partition(values: list[float], penalty: float) -> list[int]:

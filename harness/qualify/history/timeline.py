@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import geometric_mean
 
 from harness.qualify.history.entries import Entry
-from harness.qualify.history.levels import level_starts
+from harness.qualify.history.levels import drift_factor, level_starts
 from harness.qualify.judge import comparable, judge, unlike_hardware
 from harness.qualify.measured import CaseMetrics, Measured
 from harness.qualify.noise import THRESHOLDS
@@ -17,6 +17,8 @@ from harness.result import GRAVEST_FIRST
 
 # By the index of a result, what it measured of one case.
 Stretch = dict[int, CaseMetrics]
+# By the index of a result, its samples of one noisy metric.
+Runs = dict[int, list[float]]
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,17 @@ class Timeline:
         self.changes = list(self._failures())
         cases = dict.fromkeys(case for entry in entries for case in entry.measured.cases)
         stretches = [(case, stretch) for case in cases for stretch in self._stretches(case)]
-        comparisons = sum(len(_sampled(stretch)) for _, stretch in stretches if len(stretch) > 1)
+        noisy = [runs for _, stretch in stretches for runs in _sampled(stretch).values()]
+        self._comparisons = sum(len(runs) > 1 for runs in noisy)
+        self._drift = drift_factor(list(runs.values()) for runs in noisy)
         for case, stretch in stretches:
             for index, metrics in stretch.items():
                 for check, value in _values(metrics).items():
                     figure = Figure(case, check)
                     self.figures.setdefault(figure.name, figure).values[index] = value
             self.changes += self._exact(case, stretch)
-            for metric in _sampled(stretch):
-                self.changes += self._noisy(self.figures[f"{case}.{metric}"], stretch, comparisons)
+            for metric, runs in _sampled(stretch).items():
+                self.changes += self._noisy(self.figures[f"{case}.{metric}"], runs)
         self.changes.sort(key=lambda one: (one.at, GRAVEST_FIRST.index(one.row.verdict)))
 
     def differences(self, before: int, at: int) -> list[str]:
@@ -128,13 +132,12 @@ class Timeline:
                         yield Change(latest[row.check], index, _reworded(row))
             latest |= dict.fromkeys(checks, index)
 
-    def _noisy(self, figure: Figure, stretch: Stretch, comparisons: int) -> Iterator[Change]:
-        indices = [index for index, metrics in stretch.items() if figure.check in metrics.samples]
-        if len(indices) < 2:
+    def _noisy(self, figure: Figure, runs: Runs) -> Iterator[Change]:
+        if len(indices := list(runs)) < 2:
             return
         limits = THRESHOLDS[figure.check]
-        samples = [stretch[index].samples[figure.check] for index in indices]
-        if (starts := level_starts(samples, limits.floor, comparisons)) is None:
+        starts = level_starts(list(runs.values()), limits.floor, self._comparisons, self._drift)
+        if starts is None:
             figure.undecided = True
             return
         levels = [
@@ -161,8 +164,12 @@ class Timeline:
         return measured.model_copy(update={"cases": {case: exact}})
 
 
-def _sampled(stretch: Stretch) -> list[str]:
-    return [name for name in THRESHOLDS if any(name in case.samples for case in stretch.values())]
+def _sampled(stretch: Stretch) -> dict[str, Runs]:
+    found = {
+        name: {index: case.samples[name] for index, case in stretch.items() if name in case.samples}
+        for name in THRESHOLDS
+    }
+    return {name: runs for name, runs in found.items() if runs}
 
 
 def _values(case: CaseMetrics) -> dict[str, float]:
