@@ -13,7 +13,7 @@ import pytest
 _LAUNCHER_FIXTURES = {"jobs", "stand_in"}
 _STARTS_PYTHON = re.compile(r"(^|[ /])(python[\d.]*|harness|tools/run)( |$)")
 _OPENS_NO_DEVICE = re.compile(
-    r"-m harness (explain|compare|doctor .*preflight\.(probe=false|sysroot=))|/describe\.py"
+    r"-m harness (explain|compare|history|doctor .*preflight\.(probe=false|sysroot=))|/describe\.py"
 )
 
 
