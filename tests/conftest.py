@@ -8,6 +8,9 @@ from hypothesis import settings
 
 from tests import quick
 
+# Each core already has a test, and OpenMP's threads spin while they wait for one that has none.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 pytest.register_assert_rewrite("tests.support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

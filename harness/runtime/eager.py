@@ -33,7 +33,9 @@ def spawn(ranks: Ranks) -> None:
         port = listener.getsockname()[1]
 
     def connect(rank: int) -> "EagerRuntime":
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // placement.local_devices))
+        share = max(1, len(os.sched_getaffinity(0)) // placement.local_devices)
+        # OMP_NUM_THREADS may have asked for fewer.
+        torch.set_num_threads(min(share, torch.get_num_threads()))
         if placement.devices == 1:
             return EagerRuntime(None)
         store = dist.TCPStore(  # type: ignore[attr-defined]

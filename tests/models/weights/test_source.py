@@ -104,7 +104,7 @@ def test_a_download_shows_progress_and_then_needs_no_network(hub, config):
     said = []
     prepared = config.recipe.prepare(config, said.append)
     assert "Downloading some/model (5 files" in said[0]
-    assert "5 of 5: pytorch_model-00002-of-00002.bin" in said[-1]
+    assert "5 of 5: pytorch_model-00002-of-00002.bin" in said[-2]
     start_anew()
     hub.requests.clear()
     hub.refusals = repeat((503, {}))
