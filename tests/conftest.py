@@ -52,13 +52,13 @@ def isolated_environment(tmp_path_factory):
         # Compiling is most of the tests' time, and LLVM's optimisations are two thirds of that.
         # XLA's own passes still run, and they are all that a TPU's compiler shares with this one.
         patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
-        yield
+        yield dict(os.environ)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def no_variables_left_behind(isolated_environment):
-    """transformers imports torch_xla, whose import sets PJRT_DEVICE and more."""
-    with mock.patch.dict(os.environ):
+    """transformers imports torch_xla, whose import sets PJRT_DEVICE, also in a shared fixture."""
+    with mock.patch.dict(os.environ, isolated_environment, clear=True):
         yield
 
 

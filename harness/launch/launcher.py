@@ -175,6 +175,8 @@ class Launcher:
 
     def _interrupt_scripts(self) -> None:
         """Pass Ctrl-C on, so that `finally` and `atexit` run. One that waits for a pool cannot."""
+        # A script's output may have overtaken the news that it has become a rank.
+        self.poll()
         pids = [pid for pid, is_rank in self._scripts.items() if is_rank and self.busy]
         for pid in pids:
             with suppress(ProcessLookupError):

@@ -16,7 +16,9 @@ _SPAWNING_NAMES = ("spawn", "launch", "notebook_launcher")
 def find_module(name: str, as_program: bool) -> Path | None:
     """The file that `python -m` would run, or `import` read. No package is imported to find it."""
     top, *rest = name.split(".")
-    path = [entry for entry in (".", *sys.path) if Path(entry, top).resolve() != INSTALL_ROOT / top]
+    # Python would keep the first folder that "." stood for.
+    entries = str(Path.cwd()), *sys.path
+    path = [entry for entry in entries if Path(entry, top).resolve() != INSTALL_ROOT / top]
     # An editable install may be known only to a finder of its own.
     spec = PathFinder.find_spec(top, path) or (None if top in sys.modules else find_spec(top))
     for part in rest:

@@ -244,7 +244,7 @@ class _Module:
                 )
             own = _own_files(roots, use.name)
             self.own_imports += [(file, use) for file in own]
-            if own or getattr(node, "level", 0):
+            if own or (isinstance(node, ast.ImportFrom) and node.level):
                 self._aliases[bound].add(_OWN)
             else:
                 self.uses.append(use)

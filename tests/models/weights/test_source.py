@@ -109,7 +109,8 @@ def test_a_download_shows_progress_and_then_needs_no_network(hub, config):
     hub.requests.clear()
     hub.refusals = repeat((503, {}))
     assert config.recipe.needs(config, CPU).disk_bytes == {}
-    assert config.recipe.prepare(config, pytest.fail) == prepared
+    assert config.recipe.prepare(config, (again := []).append) == prepared
+    assert again == said[-1:]
     assert hub.requests == [("HEAD", "config.json")]
 
 
