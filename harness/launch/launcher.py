@@ -58,6 +58,15 @@ def worker_environment(placement: Placement) -> dict[str, str]:
     return kept | {"PJRT_DEVICE": placement.device.upper()}
 
 
+def default_variables(config: JobConfig) -> dict[str, str]:
+    """torch copies a batch with OpenMP, whose threads would then spin on the cores that XLA needs.
+
+    A script keeps the environment that it would have under Python.
+    """
+    is_ours = config.runtime.backend == "xla" and not (config.recipe and config.recipe.launch)
+    return {"OMP_WAIT_POLICY": "PASSIVE"} if is_ours else {}
+
+
 class Launcher:
     """Starts importing at once. Leaving the `with` block ends every process."""
 
@@ -89,7 +98,7 @@ class Launcher:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=(theirs.fileno(), lifeline),
-            env=worker_environment(placement),
+            env=default_variables(config) | worker_environment(placement),
             start_new_session=True,
         )
         theirs.close()

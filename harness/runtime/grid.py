@@ -31,6 +31,9 @@ class Grid(Protocol):
     def fetch(self, tensor: Tensor) -> Tensor:
         """A step's result that is not cut, on the host."""
 
+    def fetch_overtaken(self, tensor: Tensor) -> Tensor:
+        """As `fetch`, once a later step has been started. It does not wait for that one."""
+
     def compile(self, step: "Step", layouts: Mapping[str, Layout]) -> "Step":
         """As `Runtime.compile`. `layouts` is for the changed state and the outputs that are cut."""
 
@@ -60,6 +63,9 @@ class OneDevice:
 
     def fetch(self, tensor: Tensor) -> Tensor:
         return self._runtime.fetch(tensor)
+
+    def fetch_overtaken(self, tensor: Tensor) -> Tensor:
+        return self.fetch(tensor)
 
     def compile(self, step: "Step", layouts: Mapping[str, Layout]) -> "Step":
         return self._runtime.compile(step)

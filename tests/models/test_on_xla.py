@@ -1,12 +1,15 @@
 """The engine on real XLA devices, against itself on the eager runtime."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from harness.programs.dumps import compiled
 from tests.engines import make_runner
 from tests.language_models import write_model
 from tests.models.xla_cases import CASES, CONTEXT, replies
@@ -23,8 +26,13 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(folder):
-    command = [sys.executable, "-m", "tests.models.xla_cases", folder]
+def dumps(tmp_path_factory):
+    return tmp_path_factory.mktemp("dumps")
+
+
+@pytest.fixture(scope="module")
+def results(folder, dumps):
+    command = [sys.executable, "-m", "tests.models.xla_cases", folder, dumps]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
@@ -42,6 +50,17 @@ def test_replies_equal_eagers_with_no_compile_after_warm_up(folder, results, cas
 
 def test_requests_of_random_lengths_and_settings_all_end_well(results):
     assert results["1 device"]["endings"] == ["length"] * 40
+
+
+def test_a_greedy_step_pays_for_no_softmax_and_no_noise(results, dumps):
+    """In the compiled sampler, they are all still within the loops that greedy rows skip."""
+    samplers = [text for text in map(Path.read_text, compiled(dumps)) if " log-plus-one(" in text]
+    assert samplers
+    for text in samplers:
+        bodies = dict(re.findall(r"^(ENTRY|%\S+) .*\n((?:.+\n)*?)}", text, re.MULTILINE))
+        called = re.findall(r"(?:calls|to_apply)=(%[\w.-]+)", bodies["ENTRY"])
+        always = bodies["ENTRY"] + "".join(bodies[name] for name in called)
+        assert not re.search(r" (exponential|log|log-plus-one)\(", always)
 
 
 def test_a_tpus_layout_and_bf16_matmuls_stay_close(results):

@@ -4,6 +4,7 @@ import json
 import random
 import sys
 
+from harness.programs.dumps import dump_into
 from harness.runtime.primitives import BY_DEVICE
 from tests.engines import answer, ids, make_runner, on_xla, order
 
@@ -81,11 +82,12 @@ def serve(runtime, folder, keys, extra=0, as_tpu=False):
 
 
 if __name__ == "__main__":
-    folder = sys.argv[1]
+    _, folder, dumps = sys.argv
     results = {
         name: on_xla(devices, serve, folder, keys, 40 if devices == 1 else 0)
         for name, (devices, keys) in CASES.items()
     }
     results["lazy"] = on_xla(2, serve, folder, {}, execution="lazy")
+    dump_into(dumps)
     results["as a TPU"] = on_xla(2, serve, folder, {"dtype": "bfloat16"}, 0, True)
     print(json.dumps(results))

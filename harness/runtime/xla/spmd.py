@@ -40,6 +40,10 @@ class MeshGrid:
     def fetch(self, tensor: Tensor) -> Tensor:
         return tensor.cpu()
 
+    def fetch_overtaken(self, tensor: Tensor) -> Tensor:
+        # `cpu` would wait for the newest launch. That one has waited until this had its buffer.
+        return private.local_shards([tensor])[0][0][0]
+
     def fetch_local(self, tensor: Tensor) -> list[Tensor]:
         self.wait()  # reading shards does not wait for the step that makes them
         return [block for block, _ in private.local_shards([tensor])[0]]

@@ -128,8 +128,15 @@ def _all_finite(logits: Tensor) -> Tensor:
     return (logits * 0).sum(1, keepdim=True) == 0
 
 
+def _within_loop(again: Tensor, values: Tensor) -> Tensor:
+    """The same values. XLA moves work that no turn changes before the loop, where all would pay."""
+    return torch.where(again, values, torch.zeros_like(values))
+
+
 def _sample(**given: Tensor) -> Tensors:
     """The best of the kept scores after Gumbel noise, which is a draw from their softmax."""
+    tied = {name: _within_loop(given["again"], given[name]) for name in ("logits", "seat", "key")}
+    given = given | tied
     scores, coldness = _adjust(given), given["coldness"]
     repeat, best = primitives_for(scores).repeat, scores.amax(1, keepdim=True)
     gaps, unbounded = best - scores, torch.full_like(best, torch.finfo().max)
@@ -231,6 +238,7 @@ def _shifted(bits: Tensor, shift: int) -> Tensor:
 def _describe(
     again: Tensor, pairs: Tensor, logits: Tensor, tokens: Tensor, vocabulary: Tensor, most: Tensor
 ) -> Tensors:
+    logits = _within_loop(again, logits)
     shifted = logits - logits.amax(1, keepdim=True)
     logprobs = shifted - shifted.exp().sum(1, keepdim=True).log()
     own = torch.where(

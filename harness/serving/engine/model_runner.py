@@ -1,6 +1,7 @@
 """Holds the model's tensors on the grid, and launches its programs without waiting for them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
 from math import gcd, isfinite
 
 import numpy as np
@@ -21,6 +22,7 @@ from harness.serving.wire import Sampling, Submit, Token
 
 # The width of a TPU's tile. A CPU has none, but pays for a call of its matmul for each group.
 _TPU_LANES, _CPU_LANES = 128, 64
+Fetch = Callable[[Tensor], np.ndarray]
 _ERRORS = {
     device_sampling.NOT_FINITE: sampling.NOT_FINITE,
     device_sampling.NO_TOKEN: sampling.NO_TOKEN,
@@ -65,7 +67,11 @@ class ModelRunner:
         # A CPU widens narrow weights, and XLA would do so for all of a program's layers at once.
         is_wide = all(t.dtype == torch.float32 for layer in resident for t in layer.values())
         self._in_halves = self.runs_ahead and (on_tpu or is_wide)
-        self._weights = [outer | numbered(resident[h.start : h.stop]) for h in self._halves]
+        self._weights = [
+            outer | self._for_decoding(resident[half.start : half.stop])
+            for half in self._halves
+            if self._in_halves
+        ]
         self._is_first = [
             self._put_whole(torch.tensor([flag], dtype=torch.int32)) for flag in (1, 0)
         ]
@@ -74,6 +80,7 @@ class ModelRunner:
         self._row_of_seat: dict[tuple[int, int], int] = {}
         # Inputs that seldom change between steps, each with the array that it holds.
         self._kept: dict[str, tuple[np.ndarray, Tensor]] = {}
+        self._launches = 0
 
     def warm_up(self, beat: Callable[[], None]) -> None:
         """Compile every program, on rows of padding. One layer stands for all."""
@@ -104,17 +111,19 @@ class ModelRunner:
         placed = {row.replica * shape.rows + row.slot - first[row.replica]: row for row in rows}
         batch = self._put(self._batch(shape, placed))
         hidden = self._forward(shape, batch, self.layers)
+        self._launches += 1
+        fetch = partial(self._fetch, self._launches)
         scores, draws = any(row.scoring for row in rows), any(row.draw for row in rows)
         scored = None
         if shape.tokens > 1 or scores or not draws:
             picked = self._programs.pick({}, {"hidden": hidden, "batch": batch})
             if not (scores or draws):
                 # Without anything to read, the host would queue a whole prompt and seem to hang.
-                return lambda: self._await(picked["mark"], len(rows))
+                return lambda: _await(fetch, picked["mark"], len(rows))
             scored = self._score(shape, picked["padded"], placed) if scores else None
             hidden = hidden if shape.tokens == 1 else picked["last"]
         drawn = self._sample(shape, hidden, placed) if draws else {}
-        return lambda: self._read(shape, placed, scored, drawn)
+        return lambda: self._read(cache(fetch), shape, placed, scored, drawn)
 
     def seat(self, replica: int, seat: int, order: Submit) -> None:
         if device_sampling.is_adjusted(order.sampling):
@@ -142,6 +151,11 @@ class ModelRunner:
             for half in self._halves:
                 for page in [self._call(read, half, {}, a) | b for a, b in moves]:
                     self._call(write, half, {}, page)
+
+    def _for_decoding(self, layers: Sequence[Tensors]) -> Tensors:
+        weights = numbered(layers)
+        vectors = {name: weights.pop(name) for name in list(weights) if weights[name].dim() == 1}
+        return weights | self._programs.stack(vectors, {})
 
     def _batch(self, shape: Bucket, placed: dict[int, BatchRow]) -> np.ndarray:
         """`placed` is by row of the batch, and the rest is padding."""
@@ -215,29 +229,23 @@ class ModelRunner:
         padding = max(0, row.start + shape.tokens - self.shapes.positions)
         return slice(padding, padding + len(row.scoring.tokens if row.scoring else ()))
 
-    def _await(self, mark: Tensor, rows: int) -> list[RowResult]:
-        self.grid.fetch(mark)
-        return [RowResult() for _ in range(rows)]
+    def _fetch(self, launch: int, tensor: Tensor) -> np.ndarray:
+        fetch = self.grid.fetch if launch == self._launches else self.grid.fetch_overtaken
+        return fetch(tensor).numpy()
 
     def _read(
         self,
+        fetch: Fetch,
         shape: Bucket,
         placed: dict[int, BatchRow],
         scored: Tensor | None,
         drawn: Tensors,
     ) -> list[RowResult]:
-        fetched: dict[str, np.ndarray] = {}
-
-        def fetch(name: str, tensor: Tensor) -> np.ndarray:
-            if name not in fetched:
-                fetched[name] = self.grid.fetch(tensor).numpy()
-            return fetched[name]
-
         results = []
         for at, row in placed.items():
             results.append(result := RowResult())
             if row.scoring and scored is not None:
-                pairs = fetch("scored", scored).reshape(self.shapes.replicas, self._chunk, -1)
+                pairs = fetch(scored).reshape(self.shapes.replicas, self._chunk, -1)
                 own = pairs[at, self._scored_part(shape, row)]
                 result.scored = [_token(one, row.scoring.alternatives) for one in own]
                 if not np.isfinite(own[:, 1]).all():
@@ -245,13 +253,13 @@ class ModelRunner:
             if not row.draw:
                 continue
             if row.draw.on_host:
-                result.logits = fetch("logits", drawn["logits"])[at]
-            elif (chosen := int(fetch("chosen", drawn["chosen"])[at])) < 0:
+                result.logits = fetch(drawn["logits"])[at]
+            elif (chosen := int(fetch(drawn["chosen"])[at])) < 0:
                 result.error = _ERRORS[chosen]
             elif row.draw.logprobs is None:
                 result.token = Token(id=chosen)
             else:
-                result.token = _token(fetch("described", drawn["described"])[at], row.draw.logprobs)
+                result.token = _token(fetch(drawn["described"])[at], row.draw.logprobs)
         return results
 
     def _put(self, by_row: np.ndarray) -> Tensor:
@@ -265,6 +273,11 @@ class ModelRunner:
         if name not in self._kept or not np.array_equal(self._kept[name][0], by_row):
             self._kept[name] = by_row, self._put(by_row)
         return self._kept[name][1]
+
+
+def _await(fetch: Fetch, mark: Tensor, rows: int) -> list[RowResult]:
+    fetch(mark)
+    return [RowResult() for _ in range(rows)]
 
 
 def _token(described: np.ndarray, alternatives: int) -> Token:

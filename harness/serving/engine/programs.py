@@ -27,6 +27,7 @@ TABLES = ("bias", "counts")
 BY_ROW: Layout = (REPLICAS, None)
 CACHE: Layout = (REPLICAS, SHARDS, None, None)
 _BY_HEAD: Layout = (REPLICAS, SHARDS)
+_STACKED = "stacked/"
 
 
 def numbered(layers: Sequence[Tensors]) -> Tensors:
@@ -47,6 +48,7 @@ class Programs:
         )
         self.embed = grid.compile(self._embed, layouts)
         self.layer = grid.compile(self._layer, layouts)
+        self.stack = grid.compile(self._stack, layouts)
         self.decode = grid.compile(self._decode, layouts)
         self.pick = grid.compile(self._pick, layouts)
         self.sample = grid.compile(self._sample, layouts)
@@ -65,7 +67,18 @@ class Programs:
     def _layer(self, state: Tensors, inputs: Tensors) -> Tensors:
         return {"hidden": self._blocks(1, state, inputs["batch"], inputs["hidden"])}
 
+    def _stack(self, state: Tensors, inputs: Tensors) -> Tensors:
+        """Make one tensor of each kind of vector, since the host pays for every argument."""
+        names = [name.removeprefix("0/") for name in state if name.startswith("0/")]
+        return {
+            _STACKED + name: torch.stack([state[f"{at}/{name}"] for at in range(self._together)])
+            for name in names
+        }
+
     def _decode(self, state: Tensors, inputs: Tensors) -> Tensors:
+        stacked = {n.removeprefix(_STACKED): t for n, t in state.items() if n.startswith(_STACKED)}
+        rows = range(self._together)
+        state = state | numbered([{name: t[at] for name, t in stacked.items()} for at in rows])
         embedded = self._embed(state, inputs)["hidden"]
         hidden = torch.where(inputs["is_first"] > 0, embedded, inputs["hidden"])
         return {"hidden": self._blocks(self._together, state, inputs["batch"], hidden)}

@@ -61,6 +61,7 @@ def decoding_step(runtime):
     runner = ModelRunner(
         grid := LoweringGrid(), SHAPES, model, weights(model.outer_shapes()), layers
     )
+    grid.launched.clear()
     settings = Sampling(temperature=0.7, top_k=40, top_p=0.9, frequency_penalty=0.1)
     draws = [Draw(sampling=settings, seat=n, position=2001, vocabulary=50257) for n in range(16)]
     rows = [BatchRow(replica=0, slot=d.seat, start=2000, tokens=[1], draw=d) for d in draws]
