@@ -51,7 +51,8 @@ def isolated_environment(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         # Compiling is most of the tests' time, and LLVM's optimisations are two thirds of that.
         # XLA's own passes still run, and they are all that a TPU's compiler shares with this one.
-        patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+        patch.setenv("XLA_FLAGS", flags)
         yield dict(os.environ)
 
 

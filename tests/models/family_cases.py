@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from harness.serving.engine import device_sampling
 from tests.engines import cached_logits, make_runner, on_xla
 
 # Enough for uneven chunks, and then single tokens.
@@ -15,7 +16,13 @@ NARROW = {"quantize": "int8", "offload": "disk"}
 NARROWED = ("qwen3", "opt 350m")
 
 
+def choose_nothing(logits, integers, floats, bias, counts):
+    """The sampler is the same in every family, and would be most of the time to compile."""
+    return integers[:, :1] + 1, floats + 1, counts + 1
+
+
 def save_logits(runtime, root):
+    device_sampling.choose = choose_nothing
     for folder in root.iterdir():
         logits = cached_logits(make_runner(folder, runtime), TOKENS)
         np.save(folder / f"{runtime.devices}.npy", logits)

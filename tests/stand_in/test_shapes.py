@@ -10,6 +10,7 @@ SGD = ["train.optimizer=sgd", "train.lr=0.1"]
 QUICKLY = ["watchdog.compile_s=120", "watchdog.step_s=60"]
 SMALL_RESNET = [
     "recipe=resnet50",
+    "recipe.model.blocks=[1,1,1,1]",
     "recipe.data.size=32",
     "recipe.zero_init_residual=true",
     "train.steps=2",
@@ -67,7 +68,13 @@ def test_the_first_command_learns_the_real_sample_on_a_v3(stand_in, jobs):
 
 def test_kaggles_variable_is_left_out_with_one_line(stand_in):
     kaggle = {"TPU_PROCESS_ADDRESSES": "local"}
-    run = stand_in.become("v5e-4").command(*TINY_DLRM, "train.steps=3", env=kaggle)
+    keys = (
+        "train.steps=3",
+        "train.optimizer=sgd",
+        "recipe.data.held_out=0",
+        "preflight.probe=false",
+    )
+    run = stand_in.become("v5e-4").command(*TINY_DLRM, *keys, env=kaggle)
     assert run.metrics["steps"] == 3
     assert run.text.count("TPU_PROCESS_ADDRESSES") == 1
 
