@@ -21,6 +21,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import env_override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -32,8 +33,6 @@ from harness.console import relay, warn
 from harness.errors import ConfigError
 from harness.paths import CONF, expand_home
 from harness.redact import MASK, learn, redact_json
-
-_WITHOUT_EFFECT = ("job.chdir", "job.env_set")
 
 
 @dataclass
@@ -48,8 +47,9 @@ class Composition:
 def compose_jobs(config_name: str, schema: type, arguments: list[str]) -> Composition:
     """There are no jobs if the arguments only ask to be shown something."""
     composition = Composition()
-    front = type("Front", (_Front,), {"schema": schema, "composition": composition})
-    start = hydra.main(version_base="1.3", config_path=str(CONF), config_name=config_name)(_unused)
+    front: Any = type("Front", (_Front,), {"schema": schema, "composition": composition})
+    main = hydra.main(version_base="1.3", config_path=str(CONF), config_name=config_name)
+    start = main(front.rerun)
     with (
         patch("hydra._internal.hydra.Hydra", front),
         patch.object(sys, "argv", ["harness", *_with_home(arguments)]),
@@ -59,10 +59,6 @@ def compose_jobs(config_name: str, schema: type, arguments: list[str]) -> Compos
     ):
         start()
     return composition
-
-
-def _unused(config: DictConfig) -> None:
-    raise ConfigError("--experimental-rerun is not offered. Repeat the command instead.")
 
 
 def _with_home(arguments: list[str]) -> Iterator[str]:
@@ -116,9 +112,20 @@ class _Front(Hydra):
         config = self._compose(config_name, overrides, RunMode.RUN)
         _warn_of_unused(config)
         HydraConfig.instance().set_config(config)
-        folder = str(config.hydra.run.dir)
-        job = self._add_job(config, None if folder == "." else folder)
+        job = self._add_job(config, _run_folder(config))
         self.composition.hooks = Hooks(Callbacks(config), config_name, [job])
+
+    @classmethod
+    def rerun(cls, config: DictConfig) -> None:
+        """Hydra calls this for `--experimental-rerun`, with a stored config and no callbacks."""
+        with open_dict(config):
+            config.hydra = HydraConfig.get()
+        _find_modules(config)
+        was_swept = config.hydra.mode == RunMode.MULTIRUN
+        job = cls._add_job(
+            config, config.hydra.runtime.output_dir if was_swept else _run_folder(config)
+        )
+        cls.composition.hooks = Hooks(Callbacks(), None, [job])
 
     def multirun(self, config_name: str | None, overrides: list[str], **_: Any) -> None:  # type: ignore[override]
         whole = self._compose(config_name, overrides, RunMode.MULTIRUN)
@@ -153,13 +160,11 @@ class _Front(Hydra):
     ) -> DictConfig:
         arguments = list(map(respelled, overrides))
         config = super().compose_config(config_name, arguments, run_mode, **options)
-        for source in config.hydra.runtime.config_sources:
-            # A user's recipe keeps its modules beside its config.
-            if source.provider == "command-line" and source.path not in sys.path:
-                sys.path.append(str(Path(source.path).resolve()))
+        _find_modules(config)
         return config
 
-    def _add_job(self, config: DictConfig, output: str | None) -> Composed:
+    @classmethod
+    def _add_job(cls, config: DictConfig, output: str | None) -> Composed:
         with flag_override(config.hydra, "readonly", False):
             config.hydra.runtime.output_dir = _absolute(output or ".")
         # It holds a copy, from which `${hydra:...}` is read.
@@ -168,33 +173,48 @@ class _Front(Hydra):
         if output:
             keys.output = output
         OmegaConf.copy_cache(config, keys)
-        self._learn(_resolved(keys))
-        job: Any = OmegaConf.to_container(keys, resolve=True, throw_on_missing=True)
+        learn(variables := dict(config.hydra.job.env_set))
+        with env_override(variables):
+            cls._learn(_resolved(keys))
+            job: Any = OmegaConf.to_container(keys, resolve=True, throw_on_missing=True)
         OmegaConf.copy_cache(keys, config)
-        self.composition.jobs.append(job)
+        cls.composition.jobs.append(job)
         if config.hydra.output_subdir is None:
             return Composed(config, {}, keys)
         folder = Path(config.hydra.runtime.output_dir) / str(config.hydra.output_subdir)
-        return Composed(config, job_records(self._hidden(copy.deepcopy(config)), folder), keys)
+        return Composed(config, job_records(cls._hidden(copy.deepcopy(config)), folder), keys)
 
-    def _learn(self, keys: Any) -> None:
+    @classmethod
+    def _learn(cls, keys: Any) -> None:
         learn(keys)
-        for entry in entries(self.schema, keys):
+        for entry in entries(cls.schema, keys):
             if entry.is_secret:
                 learn(entry.value, "secret")
 
-    def _hidden(self, config: DictConfig) -> DictConfig:
+    @classmethod
+    def _hidden(cls, config: DictConfig) -> DictConfig:
         """Both what an interpolation gives and its own text may hold a secret."""
         for view in (_resolved, OmegaConf.to_container):
             keys = view(config)
-            self._learn(keys)
+            cls._learn(keys)
             shown = redact_json(keys)
-            for entry in entries(self.schema, shown):
+            for entry in entries(cls.schema, shown):
                 if entry.is_secret and entry.value is not None and view is _resolved:
                     entry.section[entry.name] = MASK
             with flag_override(config, "readonly", False):
                 _apply_changes(config, keys, shown)
         return config
+
+
+def _find_modules(config: DictConfig) -> None:
+    """A user's recipe keeps its modules beside its config."""
+    for source in config.hydra.runtime.config_sources:
+        if source.provider == "command-line" and source.path not in sys.path:
+            sys.path.append(str(Path(source.path).resolve()))
+
+
+def _run_folder(config: DictConfig) -> str | None:
+    return None if (folder := str(config.hydra.run.dir)) == "." else folder
 
 
 def _absolute(folder: str) -> str:
@@ -240,6 +260,5 @@ def _refuse_plugins(config: DictConfig) -> None:
 
 
 def _warn_of_unused(config: DictConfig) -> None:
-    for key in _WITHOUT_EFFECT:
-        if OmegaConf.select(config.hydra, key):
-            warn(f"hydra.{key} has no effect, because the harness runs each job itself.")
+    if config.hydra.job.chdir:
+        warn("hydra.job.chdir has no effect, because paths count from where the command was typed.")

@@ -1,5 +1,6 @@
-"""What Hydra does around a job: it calls the user's callbacks, and records the config in files."""
+"""What Hydra does around a job: its callbacks, variables, logging and records of the config."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -8,10 +9,11 @@ from typing import cast
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import JobReturn, JobStatus, configure_log, env_override
 from omegaconf import DictConfig, OmegaConf
 
-from harness.errors import OccupiedError
+from harness.errors import ConfigError, OccupiedError
+from harness.redact import redact
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class Hooks:
             task_name=hydra.job.name,
         )
         returns.append(returned)
-        with _recorded(job.records, [returned]):
+        with _recorded(job.records, [returned]), env_override(hydra.job.env_set):
+            _start_logging(hydra)
             self.callbacks.on_job_start(config=job.config, task_function=task)  # type: ignore[arg-type]
             outcome = task()
             failed = isinstance(outcome, Exception)
@@ -87,6 +90,27 @@ def job_records(hidden: DictConfig, folder: Path) -> dict[Path, str]:
         "overrides.yaml": hidden.hydra.overrides.task,
     }
     return {folder / name: OmegaConf.to_yaml(part) for name, part in parts.items()}
+
+
+def _start_logging(hydra: DictConfig) -> None:
+    """The harness logs nothing this way, but a user's spec or callback may."""
+    configured = hydra.job_logging is None or hydra.job_logging.root is not None
+    try:
+        if configured:
+            Path(hydra.runtime.output_dir).mkdir(parents=True, exist_ok=True)
+        configure_log(hydra.job_logging, hydra.verbose)
+    except (OSError, ValueError) as error:
+        cause = error.__cause__ or error
+        raise ConfigError(f"hydra/job_logging cannot be set up: {cause}.") from error
+    for handler in logging.root.handlers if configured else ():
+        handler.addFilter(_hide_secrets)
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    if record.exc_info:
+        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
+    return True
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Exit 0 means that every job of a sweep ran and passed."""
 
+import logging
+import os
 import re
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import yaml
 from harness.commands import explain
 from harness.config.compose import for_each_job
 from harness.errors import Interrupted, OccupiedError
+from tests.support import run_harness
 
 
 @pytest.fixture(autouse=True)
@@ -101,6 +104,39 @@ class Witness:
 def test_hydras_callbacks_are_called_around_the_work(command, keys, events):
     _, text = command("explain", *keys, f"+hydra.callbacks.a._target_={__name__}.Witness")
     assert ", ".join(re.findall("event on_(.*)", text)) == events, text
+
+
+def test_hydras_variables_reach_the_config_and_the_job_and_no_further():
+    seen = []
+    keys = ["+hydra.job.env_set.WHICH=a.log", "log=${oc.env:WHICH}"]
+    for_each_job(
+        "explain", explain.Config, keys, lambda job: seen.append((job.log, os.environ["WHICH"]))
+    )
+    assert (seen, "WHICH" in os.environ) == ([("a.log", "a.log")], False)
+
+
+class Chatty:
+    def __getattr__(self, event):
+        token = os.environ.get("HF_TOKEN")
+        return lambda **_: logging.getLogger("mine").debug("%s with %s", event, token)
+
+
+def test_hydras_logging_takes_a_callbacks_lines_and_hides_secrets(tmp_path):
+    keys = ["hydra/job_logging=default", "hydra.verbose=mine", f"hydra.run.dir={tmp_path / 'o'}"]
+    keys += [f"+hydra.callbacks.a._target_={__name__}.Chatty", f"log={tmp_path / 'a.log'}"]
+    done = run_harness(tmp_path, "explain", *keys, "+hydra.job.env_set.HF_TOKEN=pl4nted-Secr3t")
+    assert "[DEBUG] - on_job_start with ***" in (tmp_path / "o/harness.log").read_text()
+    assert "pl4nted" not in done.text
+
+
+@pytest.mark.parametrize("keys", [["hydra.run.dir=o/0"], ["-m", "output=o"]])
+def test_a_pickled_job_runs_again_in_its_folder(command, tmp_path, keys):
+    callback = "+hydra.callbacks.a._target_=hydra.experimental.callbacks.PickleJobInfoCallback"
+    command("explain", *keys, "log=a.log", "hydra.output_subdir=.hydra", callback)
+    (tmp_path / "o/0/result.json").unlink()
+    with pytest.warns(UserWarning, match="Experimental rerun"):
+        code, text = command("explain", "--experimental-rerun", "o/0/.hydra/config.pickle")
+    assert (code, '"a.log"' in (tmp_path / "o/0/result.json").read_text()) == (0, True), text
 
 
 def test_hydra_stores_the_config_without_its_secrets(command, tmp_path):
