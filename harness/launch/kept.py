@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 from harness.config.job import JobConfig
-from harness.launch.launcher import Launcher, default_variables, worker_environment
+from harness.launch.launcher import Launcher, launcher_environment
 from harness.launch.logs import Logs
 from harness.launch.overlay import worker_python
 from harness.placement import Placement
@@ -22,8 +22,7 @@ class KeptLauncher:
 
     def lend(self, config: JobConfig, placement: Placement, logs: Logs) -> Launcher:
         python, path = worker_python(config)
-        variables = default_variables(config) | worker_environment(placement)
-        needed = config.runtime.backend, python, set(path), variables
+        needed = config.runtime.backend, python, set(path), launcher_environment(config, placement)
         kept = self._launcher
         if kept and kept.alive and not kept.busy and needed == self._started_with:
             return kept

@@ -58,13 +58,12 @@ def worker_environment(placement: Placement) -> dict[str, str]:
     return kept | {"PJRT_DEVICE": placement.device.upper()}
 
 
-def default_variables(config: JobConfig) -> dict[str, str]:
-    """torch copies a batch with OpenMP, whose threads would then spin on the cores that XLA needs.
-
-    A script keeps the environment that it would have under Python.
-    """
+def launcher_environment(config: JobConfig, placement: Placement) -> dict[str, str]:
+    # A script keeps the environment that it would have under Python.
     is_ours = config.runtime.backend == "xla" and not (config.recipe and config.recipe.launch)
-    return {"OMP_WAIT_POLICY": "PASSIVE"} if is_ours else {}
+    # torch copies a batch with OpenMP, whose threads would then spin on the cores that XLA needs.
+    defaults = {"OMP_WAIT_POLICY": "PASSIVE"} if is_ours else {}
+    return defaults | worker_environment(placement)
 
 
 class Launcher:
@@ -98,7 +97,7 @@ class Launcher:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=(theirs.fileno(), lifeline),
-            env=default_variables(config) | worker_environment(placement),
+            env=launcher_environment(config, placement),
             start_new_session=True,
         )
         theirs.close()

@@ -1,7 +1,6 @@
 """The engine on real XLA devices, against itself on the eager runtime."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from harness.programs import hlo
 from harness.programs.dumps import compiled
 from tests.engines import make_runner
 from tests.language_models import write_model
@@ -52,15 +52,22 @@ def test_requests_of_random_lengths_and_settings_all_end_well(results):
     assert results["1 device"]["endings"] == ["length"] * 40
 
 
+def opcodes_outside_loops(module, computation):
+    for instruction in module.computations[computation]:
+        yield instruction.opcode
+        for called in instruction.called if instruction.opcode != "while" else ():
+            yield from opcodes_outside_loops(module, called)
+
+
 def test_a_greedy_step_pays_for_no_softmax_and_no_noise(results, dumps):
     """In the compiled sampler, they are all still within the loops that greedy rows skip."""
     samplers = [text for text in map(Path.read_text, compiled(dumps)) if " log-plus-one(" in text]
     assert samplers
     for text in samplers:
-        bodies = dict(re.findall(r"^(ENTRY|%\S+) .*\n((?:.+\n)*?)}", text, re.MULTILINE))
-        called = re.findall(r"(?:calls|to_apply)=(%[\w.-]+)", bodies["ENTRY"])
-        always = bodies["ENTRY"] + "".join(bodies[name] for name in called)
-        assert not re.search(r" (exponential|log|log-plus-one)\(", always)
+        module = hlo.parse(text)
+        always = set(opcodes_outside_loops(module, module.entry))
+        assert "while" in always
+        assert not always & {"exponential", "log", "log-plus-one"}
 
 
 def test_a_tpus_layout_and_bf16_matmuls_stay_close(results):

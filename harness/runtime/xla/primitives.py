@@ -11,6 +11,7 @@ from torch import Tensor
 from harness.runtime.primitives import Corner, Primitives
 from harness.runtime.protocol import Tensors
 from harness.runtime.xla import private
+from harness.runtime.xla.loop_body import LoweredBody
 
 
 class XlaPrimitives(Primitives):
@@ -75,25 +76,14 @@ def _starts(corner: Corner, beside: Tensor) -> list[Tensor]:
 def _build_loop(
     body: Callable[..., Tensors], carried: list[str], given: Tensors
 ) -> tuple[Any, list[Tensor]]:
-    """Return the loop, and its further arguments: torch_xla makes a parameter of every scalar."""
+    """Return the loop, and the scalars that are its further arguments."""
     blanks = {name: xb.create_placeholder_tensor(t.shape, t.dtype) for name, t in given.items()}
     results = body(**blanks)
-    lowering = private.lowering.LoweringContext("body")
-    # With two results or more, they are always a tuple.
-    lowering.build([results[name] for name in carried])
-    once = xb.computation_from_module_proto("body", lowering.hlo())
-    parameters = lowering.device_parameter_id_tensor_mapping()
-    places = {lowering.tensor_parameter_id(blank): at for at, blank in enumerate(blanks.values())}
-    scalars = [number for number in sorted(parameters) if number not in places]
-    places |= {number: at for at, number in enumerate(scalars, len(given))}
-
+    once = LoweredBody(list(blanks.values()), [results[name] for name in carried])
     flag = carried.index("again")
 
     def step(*state: Any) -> Any:
-        new = xb.Op.call(once, [state[places[number]] for number in sorted(parameters)])
-        return xb.Op.tuple(
-            [*map(new.get_tuple_element, range(len(carried))), *state[len(carried) :]]
-        )
+        return xb.Op.tuple([*once(state), *state[len(carried) :]])
 
     def loop(*state: Any) -> Any:
         # Within `on_each_device`, XLA aborts unless the scalars derive from a device's own data.
@@ -101,6 +91,5 @@ def _build_loop(
         last = xb.Op.mkwhile([*state[: len(given)], *tied], lambda *state: state[flag], step)
         return xb.Op.tuple([*map(last.get_tuple_element, range(len(carried)))])
 
-    further = [parameters[number] for number in scalars]
-    shapes = xb.tensor_shape([*given.values(), *further])
-    return xb.create_computation("repeat", loop, shapes), further
+    shapes = xb.tensor_shape([*given.values(), *once.scalars])
+    return xb.create_computation("repeat", loop, shapes), once.scalars

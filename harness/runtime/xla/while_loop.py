@@ -14,6 +14,7 @@ from torch_xla.core import xla_op_registry
 
 from harness.runtime.protocol import LoopBody, Tensors
 from harness.runtime.xla import private
+from harness.runtime.xla.loop_body import LoweredBody
 
 Loop = Callable[[Tensors], Tensors]
 
@@ -39,31 +40,19 @@ def _trace(body: LoopBody, values: Tensors) -> Loop:
         changed, again = body({n: h * h.new_ones(()) for n, h in zip(values, holders, strict=True)})
     finally:
         private.set_collective_token(device, token)
-    context = private.lowering.LoweringContext("round")
-    context.build([again, *changed.values()])
-    one_round = xb.computation_from_module_proto("round", context.hlo())
-
-    # The body's other parameters are its scalars, which the loop carries unchanged.
-    scalars: list[torch.Tensor] = []
-    operand_of = {context.tensor_parameter_id(holder): i for i, holder in enumerate(holders)}
-    parameters = []
-    for number, tensor in sorted(context.device_parameter_id_tensor_mapping().items()):
-        if number not in operand_of:
-            if xr.is_spmd():
-                # The compiler would take it for one device's own, and abort the process.
-                raise ValueError(
-                    "Under SPMD the body of `repeat` can use no Python number but 0 and 1, and no "
-                    "tensor from outside. Put them among its values."
-                )
-            operand_of[number] = len(values) + len(scalars)
-            scalars.append(tensor)
-        parameters.append(operand_of[number])
+    one_round = LoweredBody(holders, [again, *changed.values()])
+    if one_round.scalars and xr.is_spmd():
+        # The compiler would take one for a device's own, and abort the process.
+        raise ValueError(
+            "Under SPMD the body of `repeat` can use no Python number but 0 and 1, and no "
+            "tensor from outside. Put them among its values."
+        )
     targets = [list(values).index(name) for name in changed]
 
     def advance(_: xb.Op, *carried: xb.Op) -> list[xb.Op]:
-        results = xb.Op.call(one_round, [carried[i] for i in parameters])
-        new = {target: results.get_tuple_element(i) for i, target in enumerate(targets, 1)}
-        return [results.get_tuple_element(0), *(new.get(i, op) for i, op in enumerate(carried))]
+        again, *results = one_round(carried)
+        new = dict(zip(targets, results, strict=True))
+        return [again, *(new.get(i, op) for i, op in enumerate(carried))]
 
     def loop(*carried: xb.Op) -> xb.Op:
         final = xb.Op.mkwhile(carried, lambda again, *_: again, advance)
@@ -74,7 +63,7 @@ def _trace(body: LoopBody, values: Tensors) -> Loop:
 
     def run(values: Tensors) -> Tensors:
         first = torch.ones((), dtype=torch.bool, device=device)
-        _, *results = operation(first, *values.values(), *scalars)
+        _, *results = operation(first, *values.values(), *one_round.scalars)
         return dict(zip(names, results, strict=True))
 
     return run
