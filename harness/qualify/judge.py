@@ -15,6 +15,10 @@ from harness.units import plural
 
 # Near zero, a loss is compared as if it were this large.
 _SMALLEST_LOSS = 1e-3
+_MORE_PROGRAMS = (
+    "That is not judged, since this harness has more programs for the case than the baseline's "
+    "had. Save a new baseline."
+)
 
 # By case, the baseline's metrics and the candidate's.
 Pairs = dict[str, tuple[CaseMetrics, CaseMetrics]]
@@ -110,6 +114,8 @@ def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdic
             yield name, "skipped", UNMEASURED
         elif after == before:
             yield name, "passed", str(after)
+        elif name == "compiles" and after > before and _has_more_programs(theirs, ours):
+            yield name, "passed", f"Up from {before} to {after}. {_MORE_PROGRAMS}"
         elif after > before:
             yield name, "regression", f"Up from {before} to {after}."
         else:
@@ -130,6 +136,10 @@ def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdic
         gap = loss_gap(theirs.losses, ours.losses)
         detail = f"Up to {gap:.1e} from the baseline's curve; {ours.drift:.1e} is allowed."
         yield "losses", "passed" if gap <= ours.drift else "wrong result", detail
+
+
+def _has_more_programs(theirs: CaseMetrics, ours: CaseMetrics) -> bool:
+    return ours.programs_edition > theirs.programs_edition
 
 
 def _fallbacks(before: set[str], after: set[str]) -> tuple[Verdict, str]:

@@ -47,6 +47,8 @@ class CaseMetrics(FiniteModel):
     conditions: dict[str, Any]
     runs: int
     counts: dict[str, int] = {}
+    # Between two editions, `compiles` counts different programs of the harness's own.
+    programs_edition: int = 1
     cpu_fallbacks: list[str] | None = None
     greedy_tokens: list[list[int]] | None = None
     # Of the first run, thinned evenly. The last is the last step's.
@@ -102,6 +104,7 @@ class CaseMetrics(FiniteModel):
             counts={
                 name: max(run.get(name, 0) for run in runs) for name in COUNTS if name in first
             },
+            programs_edition=first.get("programs_edition", 1),
             cpu_fallbacks=sorted(fallbacks) if "cpu_fallbacks" in first else None,
             greedy_tokens=first.get("greedy_tokens"),
             losses=[*map(_short, losses[:: -(len(losses) // _MOST_LOSSES + 1)][::-1])],

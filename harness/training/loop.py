@@ -19,7 +19,7 @@ from harness.training.evaluator import CurveKeeper, Evaluator
 from harness.training.restore import restore, restore_curve
 from harness.training.save import Saver
 from harness.training.state import DeviceState
-from harness.training.table import table_traffic
+from harness.training.table import table_metrics
 from harness.training.task import Batch, Task
 
 WARMUP_STEPS = 2
@@ -86,7 +86,7 @@ class Loop:
         else:
             self._train_until(last)
             steps = self._position.step - position.step
-            traffic = table_traffic(self._runtime, self._state.tensors, steps)
+            traffic = table_metrics(self._runtime, self._state.tensors, steps)
             self._reporter.emit(Counted(values=traffic))
         self._finish()
         self._compiles.report()

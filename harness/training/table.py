@@ -21,6 +21,8 @@ from harness.training.task import InitialState, Rows
 
 # For each device: the rounds of all updates so far, and the 32-bit words that one round sends.
 _TRAFFIC = "table_traffic."
+# On several devices a save compiles an exchange of the rows, which edition 1 did not need.
+_PROGRAMS_EDITION = 2
 
 
 @dataclass(frozen=True)
@@ -166,13 +168,14 @@ class ShardedTable:
         traffic.copy_(torch.stack([changed["rounds"], words], 1))
 
 
-def table_traffic(runtime: Runtime, state: Tensors, steps: int) -> dict[str, float]:
+def table_metrics(runtime: Runtime, state: Tensors, steps: int) -> dict[str, float]:
     """Return the metrics of all tables in `state`, as means over the `steps` that it has had."""
     held = [tensor for name, tensor in state.items() if name.startswith(_TRAFFIC)]
     counts = [runtime.fetch(tensor, split=True)[0].tolist() for tensor in held]
     if not counts or not steps:
         return {}
-    return {
+    edition = {"programs_edition": _PROGRAMS_EDITION} if runtime.devices > 1 else {}
+    return edition | {
         "table_bytes_per_step": round(sum(4 * words * rounds for rounds, words in counts) / steps),
         "table_rounds_per_step": max(rounds for rounds, _ in counts) / steps,
     }

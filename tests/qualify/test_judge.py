@@ -11,6 +11,7 @@ from harness.qualify.noise import THRESHOLDS, shift
 from harness.qualify.verdicts import Row, failure, overall
 from tests.qualify.metrics import CONDITIONS, case, measured
 
+LATER = {"programs_edition": 2}
 STEADY = [100, 100.5, 99.5, 100.2]
 
 
@@ -92,6 +93,9 @@ def test_floor_cap_and_direction(metric, before, after, verdict):
         ({"counts": {"compiles": 2}}, {"counts": {"compiles": 3}}, "regression"),
         ({"counts": {"compiles": 2}}, {"counts": {"compiles": 1}}, "improved"),
         ({"counts": {"compiles": 2}}, {}, "skipped"),
+        ({"counts": {"compiles": 2}}, {"counts": {"compiles": 3}} | LATER, "passed"),
+        ({"counts": {"compiles": 2}} | LATER, {"counts": {"compiles": 3}} | LATER, "regression"),
+        ({"counts": {"graphs": 2}}, {"counts": {"graphs": 3}} | LATER, "regression"),
         ({"samples": {"step_ms": STEADY}}, {}, "skipped"),
         ({"cpu_fallbacks": ["a"]}, {"cpu_fallbacks": ["b"]}, "regression"),
         ({"cpu_fallbacks": ["a"]}, {"cpu_fallbacks": []}, "improved"),

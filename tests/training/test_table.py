@@ -10,7 +10,7 @@ import torch.distributed as dist
 from harness.runtime.eager import EagerRuntime
 from harness.training import state as device_state
 from harness.training.lines import divide
-from harness.training.table import ShardedTable, table_traffic
+from harness.training.table import ShardedTable, table_metrics
 from harness.training.table_layout import MOST_ROWS, TableLayout
 
 ROWS, SAMPLES, BAGS, BAG_SIZE, LR = 50_400, 20, 5, 2, 0.1
@@ -93,7 +93,7 @@ def test_no_id_is_dropped_whatever_the_skew(monkeypatch, devices, device, width,
             lookup = table.look_up(state.tensors, ids, weights)
             table.update(state.tensors, lookup, gradient, torch.tensor(LR))
             pooled.append(lookup.pooled)
-        traffic = table_traffic(runtime, state.tensors, len(steps))
+        traffic = table_metrics(runtime, state.tensors, len(steps))
         return dict(state.fetch_rows("t")), torch.stack(pooled), traffic
 
     pieces, pooled, traffic = zip(*on_ranks(devices, device, train), strict=True)
@@ -116,8 +116,8 @@ def test_the_reported_bytes_are_those_sent(devices):
         for ids, _, gradient in batches(devices, 16):
             lookup = table.look_up(state, ids[runtime.rank])
             table.update(state, lookup, gradient[runtime.rank], torch.tensor(LR))
-            rounds.append(table_traffic(runtime, state, 1)["table_rounds_per_step"])
-        return sum(sent) / 4, table_traffic(runtime, state, 4)["table_bytes_per_step"], rounds
+            rounds.append(table_metrics(runtime, state, 1)["table_rounds_per_step"])
+        return sum(sent) / 4, table_metrics(runtime, state, 4)["table_bytes_per_step"], rounds
 
     sent, reported, rounds = on_ranks(devices, "TPU", train)[0]
     assert reported == round(sent)
