@@ -147,7 +147,7 @@ class Saver:
                 done, running = wait(running, return_when=FIRST_COMPLETED)
                 failed = failed or any(future.exception() for future in done)
             if not failed:
-                uploads.append(pool.submit(_write_file, draft, tensors, fields))
+                uploads.append(pool.submit(_write_file, draft, _serialized(tensors), fields))
                 running.add(uploads[-1])
         files = self._await(uploads)
         rank, listed = self._runtime.rank, _FILES.dump_json(files)
@@ -194,10 +194,12 @@ class Saver:
         self._history.commit(draft, manifest)
 
 
-def _write_file(draft: Folder, tensors: Tensors, fields: dict[str, Any]) -> File:
-    data = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
-    # A bucket keeps the caller waiting, and the tensors need not stay in memory for that.
-    tensors.clear()
+def _serialized(tensors: Tensors) -> bytes:
+    """Call it in the rank's thread. In the pool's, malloc would keep freed pieces for each."""
+    return safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
+
+
+def _write_file(draft: Folder, data: bytes, fields: dict[str, Any]) -> File:
     file = File(size=len(data), crc32=zlib.crc32(data), **fields)
     draft.write(file.name, data)
     return file
