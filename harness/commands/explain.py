@@ -65,6 +65,7 @@ def _as_json(error: LoggedError) -> dict[str, object]:
         "message": quote(error.message, width=2000),
         "status": error.status,
         "frames": [quote(str(frame)) for frame in error.frames],
+        "operation": error.operation,
     }
 
 

@@ -15,14 +15,16 @@ _HERE = Path(__file__).parent
 
 class Tier(IntEnum):
     CAUSE = 0
+    # The part that is at fault, such as the compiler, and not what provoked it.
+    PART = 1
     # A real failure with many possible causes, such as a segmentation fault.
-    SYMPTOM = 1
+    SYMPTOM = 2
     # What one process says because another has failed.
-    ECHO = 2
+    ECHO = 3
     # Healthy jobs print it too.
-    WARNING = 3
+    WARNING = 4
     # It makes a job slow, and does not end it.
-    SLOW = 4
+    SLOW = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +39,7 @@ class Signature:
     until: tuple[Phrase, ...]
     any_level: bool
     frames: tuple[Phrase, ...] = ()
+    unless_raised_in: tuple[Phrase, ...] = ()
     lasting: bool = False
 
 
@@ -66,7 +69,7 @@ def _load(path: Path) -> Any:
 
 
 def _signature(*, tier: str = "cause", any_level: bool = False, **fields: Any) -> Signature:
-    for name in ("match", "unless", "after", "until", "frames"):
+    for name in ("match", "unless", "after", "until", "frames", "unless_raised_in"):
         fields[name] = tuple(map(Phrase, fields.get(name, ())))
     if tier in ("warning", "slow"):
         any_level = fields["lasting"] = True

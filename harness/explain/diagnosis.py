@@ -98,7 +98,7 @@ class _Sighting:
     def ends_a_process(self) -> bool:
         """An exception's name alone may be the title of a report, so it takes a traceback."""
         error = self.error
-        return bool(error and not self.survived and (error.frames or not error.type))
+        return bool(error and not self.survived and (error.frames or error.stack or not error.type))
 
     @property
     def weakness(self) -> tuple[bool, _Form, bool, bool, bool]:
@@ -107,9 +107,10 @@ class _Sighting:
         return self.survived, self.form, not self.ends_a_process, handled, not placed
 
     def as_cause(self, signature: Signature) -> Cause:
+        operation = self.error and self.error.operation
         return Cause(
             id=signature.id,
-            cause=signature.cause,
+            cause=signature.cause + (f" The operation is {operation}." if operation else ""),
             fix=signature.fix,
             echo=signature.tier == Tier.ECHO,
             slow=signature.tier == Tier.SLOW,

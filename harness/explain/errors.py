@@ -14,6 +14,7 @@ from harness.explain.reader import Block
 _CANDIDATES = 40
 _MESSAGE_LINES = 30
 _MOST_FRAMES = 200
+_STACK_LINES = 400
 
 # Literal starts keep these fast on a large log.
 _HINT = re.compile(
@@ -46,6 +47,17 @@ _FRAME = re.compile(
 )
 _NATIVE_PLACE = re.compile(r"(?<![\w./-])([\w./-]{1,200}\.(?:cc|cpp|h)):(\d{1,9})")
 _MESSAGE_END = re.compile(r"^\W*$|```|\*\*\* |Traceback \(|File \"|Exception raised from|^frame #")
+_STACK_BEGIN, _STACK_END = "*** Begin stack trace", "*** End stack trace"
+# The native stacks of absl, of c10, and of torch_xla's status codes.
+_STACK_LINE = re.compile(
+    r"@ +0x[0-9a-f]|stack trace: \*\*\*|frame #\d|Exception raised from|symbolize\.stripped"
+    r"|Status Propagation Trace|From: \w+ at "
+)
+_NATIVE_FUNCTION = re.compile(r"(?<![\w:])(?:\w{1,80}(?:::~?\w{1,80}){1,8}|Tpu[A-Z]\w{1,80})")
+_OPERATION = re.compile(
+    r"(?:XLANativeFunctions|AtenXlaType)::(\w{1,80})"
+    r"|Error while lowering:[^\n]{0,300}?\b(?:aten|xla)::(\w{1,80})"
+)
 _HANDLED = "During handling of the above exception"
 _SENTENCE = re.compile(r"(?:\b[a-z]+,? ){3}")
 _PROSE = re.compile(
@@ -83,6 +95,8 @@ class LoggedError:
     message: str
     # The text before it, back to the error before.
     traceback: str
+    # The native stack that follows it.
+    stack: str
     # Another exception was raised while the program dealt with this one.
     handled: bool
     # Its lines, and their offsets in the block that it was read from.
@@ -104,13 +118,26 @@ class LoggedError:
             return [Frame(file, int(line), "") for file, line in places]
         return _frames(self.traceback) if self.kind == "exception" else []
 
+    @cached_property
+    def native_functions(self) -> list[str]:
+        """The deepest first, as native stacks print them."""
+        found = map(_NATIVE_FUNCTION.search, self.stack.splitlines())
+        return [function[0] for function in found if function]
+
+    @property
+    def operation(self) -> str | None:
+        """The operation of torch that torch_xla was at, if the message or the stack names it."""
+        found = _OPERATION.search(self.message) or _OPERATION.search(self.stack)
+        return found and (found[1] or found[2]).removesuffix("_symint")
+
 
 def errors_in(block: Block) -> list[LoggedError]:
     hints = _HINT.finditer(block.text, block.start, block.stop)
     chosen = [*islice(hints, _CANDIDATES), *deque(hints, _CANDIDATES)]
     errors: list[LoggedError] = []
     for start, end in dict.fromkeys(block.line_around(hint.start()) for hint in chosen):
-        if error := _parse(block, start, end, errors[-1].end if errors else 0):
+        previous = errors[-1].end if errors else 0
+        if start >= previous and (error := _parse(block, start, end, previous)):
             errors.append(error)
     return errors
 
@@ -133,14 +160,26 @@ def _parse(block: Block, start: int, end: int, previous: int) -> LoggedError | N
             return None
     elif found.re is _FATAL:
         kind = "fatal"
-    last = end if kind == "signal" else _message_end(block, end, bool(message.strip()))
+    one_line = kind == "signal" or _STACK_BEGIN in line
+    last = end if one_line else _message_end(block, end, bool(message.strip()))
+    stack_end = _stack_end(block, last, _STACK_BEGIN in line)
+    message += block.text[end:last]
+    said, stack, rest = block.text[start:last], block.text[last:stack_end], ""
+    last = stack_end
+    if _STACK_END in stack:
+        # Before 2.9, torch_xla gives a failed check's reason after its stack.
+        last = _message_end(block, stack_end, begun=True)
+        rest = block.text[stack_end:last]
+    # The stack is blanked, so that a function's name is never taken for a message.
+    lines = said + "\n" * len(stack) + rest
     return LoggedError(
         kind=kind,
         type=name,
-        message=message + block.text[end:last],
+        message=message + rest,
         traceback=traceback,
+        stack=stack,
         handled=_HANDLED in block.text[last : last + 600],
-        lines=block.part(start, last),
+        lines=Block(lines, 1, 0, len(lines)),
         start=start,
         end=last,
     )
@@ -152,19 +191,46 @@ def _header(line: str) -> re.Match[str] | None:
     return None if quoted else found
 
 
-def _message_end(block: Block, end: int, begun: bool) -> int:
-    for _ in range(_MESSAGE_LINES):
+def _lines_after(block: Block, end: int) -> Iterator[tuple[str, int]]:
+    """Each line after the one that ends here, and its own end."""
+    while True:
         start = end + 1 + block.text.startswith("\r\n", end)
         if start >= len(block.text) or block.text[end] not in "\r\n":
-            break
-        after = block.line_around(start)[1]
-        line = block.text[start:after]
+            return
+        end = block.line_around(start)[1]
+        yield block.text[start:end], end
+
+
+def _message_end(block: Block, end: int, begun: bool) -> int:
+    for line, after in islice(_lines_after(block, end), _MESSAGE_LINES):
         if line.strip() or begun:
-            if _MESSAGE_END.search(line) or _header(line) or is_prose(line) or _is_progress(line):
+            if _MESSAGE_END.search(line) or _STACK_LINE.search(line) or _starts_anew(line):
                 break
             begun = True
         end = after
     return end
+
+
+def _stack_end(block: Block, end: int, begun: bool) -> int:
+    """A stack that lacks its last line ends with the last function that it names."""
+    for line, after in islice(_lines_after(block, end), _STACK_LINES):
+        begun = begun or _STACK_BEGIN in line
+        if begun and _STACK_END in line:
+            return after
+        if _starts_anew(line) or "Traceback (" in line or "```" in line:
+            break
+        if _STACK_LINE.search(line) or (begun and "::" in line and "failed" not in line):
+            end = after
+        elif line.strip() and not begun:
+            break
+    return end
+
+
+def _starts_anew(line: str) -> bool:
+    """A plain "Error:" inside a message gives its reason, as it does after a failed lowering."""
+    header = _header(line)
+    raised = header is not None and header.groupdict().get("type") != "Error"
+    return raised or is_prose(line) or _is_progress(line)
 
 
 def _frames(traceback: str) -> list[Frame]:

@@ -37,7 +37,7 @@ def guess(error: LoggedError) -> tuple[Signature, str]:
 
 
 def package_of(frame: Frame) -> str | None:
-    found = _PACKAGE.search(frame.file)
+    found = _PACKAGE.search(frame.file.replace("\\", "/"))
     return found[1] if found else None
 
 

@@ -75,10 +75,16 @@ def possible_in(block: Block) -> list[Signature]:
 def match_error(signature: Signature, error: LoggedError) -> Line | None:
     """The line of the error that the signature matches, if its frames fit too."""
     line = first_match(signature, error.lines, 0)
-    if not line or (
-        signature.frames and not holds("\n".join(map(str, error.frames)), signature.frames)
+    if not line:
+        return None
+    if signature.unless_raised_in and any(
+        holds(str(deepest), signature.unless_raised_in) for deepest in error.frames[-1:]
     ):
         return None
+    if signature.frames:
+        frames = [*map(str, error.frames), *error.native_functions]
+        if not holds("\n".join(frames), signature.frames):
+            return None
     return line._replace(start=line.start + error.start, end=line.end + error.start)
 
 
@@ -87,7 +93,8 @@ def holds(text: str, phrases: Iterable[Phrase]) -> bool:
 
 
 def last_unknown_error(block: Block) -> tuple[int, int] | None:
-    known = [*harmless(), *(phrase for signature in signatures() for phrase in signature.match)]
+    # A signature that tests frames may have a phrase as broad as KeyError.
+    known = [*harmless(), *(p for one in signatures() if not one.frames for p in one.match)]
     candidates = deque(ERROR_LOOKING.finditer(block.text, block.start, block.stop), _CANDIDATES)
     for found in reversed(candidates):
         start, end = block.line_around(found.start())

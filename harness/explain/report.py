@@ -22,8 +22,9 @@ def report(diagnosis: Diagnosis) -> list[str]:
         paragraphs = [describe(causes[0]), *map(_also, causes[1 : 1 + _MOST_OTHERS])]
         if more := causes[1 + _MOST_OTHERS :]:
             paragraphs[-1] += f"\n{len(more)} more in result.json."
-        if diagnosis.last_error and not diagnosis.specific:
-            paragraphs[0] += f"\n  see also {_brief(diagnosis.last_error)}"
+        last = diagnosis.last_error
+        if last and last.place != causes[0].place and not diagnosis.specific:
+            paragraphs[0] += f"\n  see also {_brief(last)}"
         if echoes:
             listed = (f"  {_brief(echo)}" for echo in echoes[:_MOST_ECHOES])
             paragraphs.append("\n".join(["echoes, which follow from it:", *listed]))

@@ -14,6 +14,7 @@ from tests.support import ROOT
 POOL = "concurrent.futures.process.BrokenProcessPool: A process in the process pool was terminated"
 MESH = "RuntimeError: mesh_service.cc:329 : Failed to connect to client mesh master: host:45123"
 REPLICATE = "RuntimeError: Cannot replicate if number of devices (1) is different from 4"
+NO_STORAGE = "RuntimeError: Cannot access data pointer of Tensor that doesn't have storage"
 
 
 def frames(file, function="f"):
@@ -204,6 +205,38 @@ KINDS = {
     "coordinator_unknown": "ValueError: coordinator_address should be defined.",
     "extension_missing": "ModuleNotFoundError: No module named '_XLAC'",
     "broken_import": "AttributeError: partially initialized module 'jax' has no attribute 'a'",
+    "save_without_storage": frames("torch/serialization.py") + NO_STORAGE,
+    "reads_storage": frames("torch/autograd/graph.py") + NO_STORAGE,
+    "compiler_crash": "F0101 10:00:00.1 7 loop_emitter.cc:40] Check failed: a == b",
+    "compile_failed": "RuntimeError: Internal: Compilation failure: in words that are new",
+    "export_failed": "RuntimeError: MHLO -> StableHLO conversion failed.",
+    "operation_unhandled": "RuntimeError: torch_xla/csrc/a.cpp:1 : Check failed: a == b\n"
+    "*** Begin stack trace ***\n torch_xla::XLANativeFunctions::roll()\n*** End stack trace ***",
+    "dynamo_bridge": frames("torch_xla/_dynamo/dynamo_bridge.py", "extract_internal")
+    + "AssertionError",
+    "half_precision": "RuntimeError: Error while lowering: f32[2] xla::cast\n"
+    "Error: torch_xla/csrc/a.cpp:1 : Unsupported XLA type 10",
+    "unsupported_type": "RuntimeError: torch_xla/csrc/a.cpp:1 : Unsupported XLA type 15",
+    "graph_evicted": "RuntimeError: Check failed: cachedComputation",
+    "index_range": "IndexError: index out of range in self",
+    "metadata_key": frames("torch_xla/_internal/tpu.py") + "KeyError: 'WORKER_ID'",
+    "tpu_not_detected": "MisconfigurationException: No TPU devices were found.",
+    "notebook_variables": "KeyError: 'COLAB_TPU_ADDR'",
+    "allocator": "tcmalloc.cc:1] Attempt to free invalid pointer 0x10",
+    "xla_import_skipped": "NameError: name 'xm' is not defined",
+    "heap_corrupted": "double free or corruption (out)",
+    "torchscript": "RuntimeError: Unknown device",
+    "type_names": "RuntimeError: Unimplemented backend XLA",
+    "autograd_started_early": "RuntimeError: device_ready_queues_.size() INTERNAL ASSERT FAILED",
+    "gradient_scaler": frames("torch/amp/grad_scaler.py") + "AssertionError",
+    "loader_wrapper": "AttributeError: 'MpDeviceLoader' object has no attribute 'sampler'",
+    "collective_missing": frames("torch_xla/distributed/xla_backend.py") + "NotImplementedError",
+    "launcher_state": "ValueError: AcceleratorState has already been initialized",
+    "worker_arguments": "TypeError: _mp_fn() takes 0 positional arguments but 1 was given",
+    "daemon_workers": "AssertionError: daemonic processes are not allowed to have children",
+    "program_inputs": "INVALID_ARGUMENT: Executable expected parameter 0 of size 8 but got 4",
+    "exporter": frames("torch_xla/stablehlo.py", "run_node") + "KeyError: 'val'",
+    "message_size": "xla.HloProto exceeded maximum protobuf size of 2GB",
     "tpu_capacity": 'There is no more capacity in the zone "somewhere"',
 }
 
@@ -307,6 +340,19 @@ def test_a_mesh_timeout_blames_the_master_only_after_a_rank_has_finished():
     (cause,) = diagnose_text(f"rank 0 is done\n{MESH}\n")
     assert "left early" in cause.cause and "not a network fault" in cause.cause
     assert ids(f"{MESH}\nFinished cleaning up\n") == ["xrt_mesh"]
+
+
+def test_a_clash_of_types_is_not_blamed_on_shapes():
+    dot = "RuntimeError: Cannot infer shape for dot operation: s32[2,3] <dot> f32[3,4]."
+    assert ids(f"{dot} Element types do not match.") == ["mixed_precision"]
+    assert ids(f"{dot} Contracting dimension sizes do not match.") == ["shapes"]
+
+
+def test_a_mistake_inside_torch_xla_is_not_blamed_on_its_caller():
+    error = "AttributeError: 'MpDeviceLoader' object has no attribute 'a'"
+    assert ids(frames("job/train.py") + error) == ["loader_wrapper"]
+    inside = diagnosis_of(frames("torch_xla/distributed/parallel_loader.py") + error)
+    assert inside.guess and not inside.causes
 
 
 def test_a_wait_counts_again_after_a_recovery():

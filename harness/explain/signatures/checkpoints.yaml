@@ -3,9 +3,6 @@
 - id: save_xla_tensors
   match:
     - Attempted to access the data pointer on an invalid python storage
-    - XLA tensors do not have storage
-    - Cannot access storage of XLATensorImpl
-    - Cannot access data pointer of Tensor that doesn't have storage
     - "_share_filename_: only available on CPU"
     - "_share_fd_: only available on CPU"
   unless: [FakeTensor]
@@ -15,6 +12,24 @@
   fix: >-
     Copy the state dict to the CPU first ({k: v.cpu() for k, v in state.items()}), or use xm.save. Pass
     only CPU tensors between processes.
+
+- id: save_without_storage
+  match: &no_storage
+    - XLA tensors do not have storage
+    - Cannot access storage of XLATensorImpl
+    - Cannot access data pointer of Tensor that doesn't have storage
+  frames: [safetensors, serialization.py, multiprocessing/reductions.py, in save_pretrained, in __deepcopy__]
+  unless: [FakeTensor]
+  cause: XLA tensors have no storage on the host, so they cannot be written, copied or shared as they are.
+  fix: Move them to the CPU first, or use xm.save.
+
+- id: reads_storage
+  match: *no_storage
+  unless: [FakeTensor]
+  cause: >-
+    An operation, its gradient or a library reads a tensor's memory directly, and XLA tensors have none
+    on the host.
+  fix: Run the call at the deepest frame on CPU tensors, write it another way, or try a newer torch_xla.
 
 - id: load_xla_tensors
   match:

@@ -15,6 +15,7 @@
     - requires arguments to have the same dtypes
     - mixed dtype (CPU)
     - expected m1 and m2 to have the same dtype
+    - Element types do not match
   unless: [XLAFloatType]
   cause: One operation got operands of two types, such as bf16 and fp32 under autocast.
   fix: >-
@@ -117,6 +118,31 @@
   cause: The TPU has no implementation of this operation for 64-bit or complex numbers.
   fix: Cast its operands to float32, complex64 or int32, or compute it on the CPU.
 
+- id: half_precision
+  match:
+    - Unsupported XLA type 10
+    - fp16 mixed precision requires a GPU
+    - Mixed precision training with AMP or APEX
+  cause: The job uses fp16, which this torch_xla or library does not support on a TPU.
+  fix: Use bf16 or fp32, and turn fp16 and GPU mixed precision off.
+
+- id: unsupported_type
+  match:
+    - Unsupported XLA type
+    - XLA type not supported
+    - "cpp:<n> : Type not supported"
+    - Tensor type not supported
+    - shape type not supported
+    - Unsupported literal type
+    - Unable to lower scalar
+    - RngUniform not implemented for type
+    - RngNormal not implemented for type
+    - RngDiscreteUniform not implemented for type
+    - Invalid HLO for TPU ... types are not supported
+    - has no DLPack equivalent
+  cause: torch_xla or the TPU does not support this dtype in this operation.
+  fix: Cast the operands to float32, bfloat16 or int32 first, or compute it on the CPU.
+
 - id: too_many_parameters
   match: [Computation requires more parameters]
   cause: The graph has more inputs than the TPU takes, usually because many steps were traced without a sync.
@@ -142,10 +168,20 @@
     - must be a compile-time constant
     - Only 1 dimension can be symbolic
     - symbolic dim is not supported
+    - expected no unbounded dynamic dims
+    - to have no unbounded dynamic
+    - expected exactly 1 dynamic dimension
+    - can be unbounded dynamic
+    - SizeError shouldn't be called
   cause: An operation got a size that is known only at run time, and XLA needs it when it compiles.
   fix: >-
     Keep shapes fixed: pad and mask with torch.where, in place of nonzero or boolean indexing. Unset
     XLA_EXPERIMENTAL, and give torch.compile dynamic=False.
+
+- id: graph_evicted
+  match: ["Check failed: cachedComputation", Failed to get computation by hash, "Hash not found, can't retrive"]
+  cause: torch.compile made more graphs than torch_xla's cache keeps, and one that it still needs was dropped.
+  fix: Raise XLA_COMPILATION_CACHE_SIZE, or keep shapes fixed so that there are fewer graphs.
 
 - id: graph_cut
   match: [Unexpected execution happens inside the compiled function, Unexpected Execution Analysis]
@@ -157,19 +193,11 @@
   cause: The step's graph kept changing, and the job has a limit on compiles.
   fix: Pad inputs to fixed shapes. `harness rehearse` names the line that differs between steps.
 
-- id: compiler_bug
+- id: compile_failed
   tier: symptom
-  match:
-    - INTERNAL ... during context
-    - Expected instruction to have shape equal to
-    - RET_CHECK failure ... xla
-    - Check failed ... IsTuple
-    - LLVM ERROR
-    - Invalid partition, found dependency cycles
-  cause: The compiler failed one of its own checks on this graph, which is a bug in XLA or in the lowering.
-  fix: >-
-    Find the operation with XLA_HLO_DEBUG=1 and write it another way, or cut the graph near it with
-    torch_xla.sync(). Try a newer release, and report it upstream.
+  match: [node XRTCompile, Compilation failure, compile permanent error, "Check failed: xla_tpu_programs.size"]
+  cause: The graph did not compile. It may be too large for the device, or hold an operation that XLA rejects.
+  fix: Look for the compiler's own message above this line, or in /tmp/tpu_logs. Try a smaller batch.
 
 - id: rejected_operation
   tier: symptom

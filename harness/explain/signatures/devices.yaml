@@ -22,6 +22,7 @@
     - "TPU initialization failed: Device or resource busy"
     - TPU is already in use by
     - libtpu.so ... already in use by
+    - ioctl failed ... Device or resource busy
   unless: ["open(/dev/accel<n>): Permission denied"]
   cause: >-
     Another process holds the TPU: a leftover or parallel job, or this job's own parent if it touched a
@@ -57,14 +58,22 @@
     Use the image for this generation (v2-alpha-tpuv6e for v6e), run Docker with --privileged
     --net=host, and start every host. `harness doctor` tells these apart.
 
+- id: tpu_not_detected
+  match:
+    - No TPU devices were found
+    - TPUAccelerator can not run on your system
+    - XLAAccelerator can not run on your system
+    - PyTorch XLA not installed
+  cause: >-
+    A library's own test for a TPU failed. torch_xla did not import, its runtime did not answer in time,
+    or there is no TPU.
+  fix: Run `harness doctor`. If it finds the TPU, upgrade the library, whose test is at fault.
+
 - id: tpu_missing
   match:
     - No TPU Platform available
     - No TPU devices found
-    - No TPU devices were found
     - This requires XLA supported device
-    - TPUAccelerator can not run on your system
-    - XLAAccelerator can not run on your system
     - No jellyfish device found
     - No ba16c7433 device found
     - TpuPlatform is not available
@@ -73,6 +82,7 @@
     - /dev/vfio ... No such file or directory
     - Backend 'tpu' is not in the list of known backends
     - Unknown backend tpu
+    - Cannot find any TPU cores in the system
   cause: The runtime sees no TPU on this machine.
   fix: >-
     Check that this is the TPU VM itself, and that /dev/accel* or /dev/vfio/* exist (Docker needs
@@ -102,8 +112,20 @@
     - Driver not open
     - Driver must be Open
     - The TPU system has not been initialized
+    - xrt_computation_client.cc ... Socket closed
+    - xrt_computation_client.cc ... Connection reset by peer
+    - "Unavailable: From /job:tpu_worker"
+    - "Cancelled: From /job:tpu_worker"
+    - XRT memory handle not found
+    - "Aborted: From /job:tpu_worker"
+    - Global core array does not contain host cores
   cause: The TPU's server restarted under the job, after a preemption, maintenance or a crash of its own.
   fix: Check the TPU's state and logs in the cloud console, restart it, and resume from a checkpoint.
+
+- id: notebook_variables
+  match: ["KeyError: COLAB_TPU_ADDR", "KeyError: TPU_NAME", Make sure to select TPU from Edit, Please provide a TPU Name to connect to]
+  cause: The code looks for a remote TPU Node's address. This notebook has no TPU, or has a TPU VM, which needs none.
+  fix: Choose a TPU runtime, remove the old set-up cell, and install torch_xla[tpu] with PJRT_DEVICE=TPU.
 
 - id: tpu_node_unreachable
   match:
@@ -116,6 +138,10 @@
     - Failed to connect to remote server at address
     - method "RunStep" not implemented
     - unknown service tensorflow.WorkerService
+    - xrt_computation_client.cc ... failed to connect to all addresses
+    - Op type not registered ... XRT
+    - No OpKernel was registered to support Op ... XRT
+    - NodeDef mentions attr ... not in Op
   cause: The remote TPU Node did not answer, or runs another runtime version than this client needs.
   fix: Check its address (port 8470), state and runtime version. Newer frameworks need a TPU VM instead.
 

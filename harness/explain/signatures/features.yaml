@@ -65,6 +65,44 @@
   cause: This operator has no implementation for XLA, and no fallback to the CPU.
   fix: Run it on CPU tensors (.cpu() before, .to(device) after), or write it with standard operations.
 
+- id: torchscript
+  match:
+    - "RuntimeError: Unknown device"
+    - "Exception in device=TPU:<n>: Unknown device"
+  unless: [Unknown device type]
+  cause: TorchScript's fuser does not know XLA devices, and the model has a scripted function.
+  fix: Use the function's plain version, or set PYTORCH_JIT=0.
+
+- id: type_names
+  match: [Unimplemented backend XLA, "invalid type: torch.xla", "invalid type: xla"]
+  cause: The code uses Tensor.type() with its old names for types, which XLA tensors do not have.
+  fix: Use tensor.dtype, .to(dtype) or .type_as() in its place.
+
+- id: autograd_started_early
+  match: [device_ready_queues_ ... INTERNAL ASSERT FAILED]
+  cause: A backward pass ran before the XLA device was started, so autograd has no queue for that device.
+  fix: Call torch_xla.device() before the first backward pass. In a notebook, restart the kernel first.
+
+- id: gradient_scaler
+  match: [AssertionError]
+  frames: [amp/grad_scaler.py]
+  cause: The gradient scaler got a tensor or an optimiser that is not on its device.
+  fix: On a TPU use bf16 with no GradScaler. Elsewhere, move the model and the batch to the device.
+
+- id: loader_wrapper
+  match:
+    - MpDeviceLoader object has no attribute
+    - MpDeviceLoaderWrapper object has no attribute
+    - ParallelLoader object has no attribute
+    - PerDeviceLoader object has no attribute
+    - ParallelLoader object is not iterable
+    - ParallelLoader has no len
+    - PerDeviceLoader has no len
+  # There it is torch_xla's own mistake, and not the caller's.
+  unless_raised_in: [parallel_loader.py]
+  cause: torch_xla's loaders wrap a DataLoader and lack some of its attributes, and the code uses one of those.
+  fix: Keep the DataLoader and ask it, or upgrade the library. Iterate over an MpDeviceLoader or per_device_loader().
+
 - id: generator
   match:
     - XLA device type not an accelerator
@@ -96,6 +134,7 @@
     - InductorError ... xla
     - Invalid backend ... torchxla
     - Invalid backend ... openxla
+    - Device xla not supported
   cause: torch.compile was given a backend that cannot compile for XLA, or that this release lacks.
   fix: Pass backend="openxla", or use torch_xla.compile.
 
@@ -126,6 +165,10 @@
     - "Input tensor is not an XLA tensor: XLAFloatType"
     - "Input tensor is not an XLA tensor: XLABFloat16Type"
     - "Input tensor is not an XLA tensor: XLALongType"
+    - Check failed ... isFunctionalTensor
+    - "Input tensor is not an XLA tensor: XLAHalfType"
+    - "Input tensor is not an XLA tensor: XLABoolType"
+    - "Input tensor is not an XLA tensor: XLAIntType"
   cause: >-
     An operation mixed a real XLA tensor with a CPU tensor or a stand-in that torch.compile traces with,
     often in place or as out=.
@@ -144,6 +187,9 @@
     - Array has been deleted
     - received placeholder data as argument
     - Attempt to donate the same buffer twice
+    - XlaTensor does not have data handle
+    - PjRt buffer is null
+    - Can't copy invalid device data
   cause: >-
     A tensor has lost its data on the device. An earlier execution failed, its buffer was donated to a
     step, or two threads share it.
@@ -193,9 +239,3 @@
   match: [ConcretizationTypeError, TracerBoolConversionError, TracerArrayConversionError, TracerIntegerConversionError, UnexpectedTracerError, NonConcreteBooleanIndexError]
   cause: Code under jax.jit needs the value of a traced array, or keeps one beyond the trace.
   fix: Use jnp.where or lax.cond, mark the argument static, or move that code out of jit.
-
-- id: dynamo
-  tier: symptom
-  match: [BackendCompilerFailed, TorchRuntimeError, InternalTorchDynamoError, torch._dynamo.exc.Unsupported, InductorError]
-  cause: torch.compile could not trace or compile this function. The rest of the message names the operation.
-  fix: Check that it runs without torch.compile. On XLA use backend="openxla" with fixed shapes, or torch_xla.compile.

@@ -55,6 +55,12 @@
     unset TPU_PROCESS_ADDRESSES CLOUD_TPU_TASK_ID (Kaggle presets both), and check TPU_WORKER_HOSTNAMES
     and the bounds with `harness doctor`.
 
+- id: metadata_key
+  match: [KeyError]
+  frames: [torch_xla/_internal/tpu.py, torch_xla/experimental/tpu.py]
+  cause: The description of this TPU, from the metadata server or the TPU_* variables, lacks a key that the code reads.
+  fix: Upgrade torch_xla and the library in the traceback, and check the TPU's description with `harness doctor`.
+
 - id: metadata
   match:
     - HTTPConnectionPool(host='metadata.google.internal'
@@ -62,6 +68,7 @@
     - Getting metadata ... failed
     - Failed to parse TPU version from metadata
     - Error ... metadata.google.internal/computeMetadata
+    - "from instance metadata: Failed to fetch URL"
   cause: The cloud metadata server, which gives the TPU's topology, did not answer or lacks the key.
   fix: >-
     Retry, and in Docker use --net=host. Or set TPU_SKIP_MDS_QUERY=1 with TPU_ACCELERATOR_TYPE,

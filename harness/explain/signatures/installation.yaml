@@ -109,6 +109,11 @@
   cause: A package was built for another release of NumPy.
   fix: Upgrade the package in the traceback or, for torch before 2.3, `pip install 'numpy<2'`.
 
+- id: allocator
+  match: [tcmalloc.cc ... Attempt to free invalid pointer]
+  cause: The tcmalloc that TPU VM images preload clashes with a library that allocates memory in its own way.
+  fix: unset LD_PRELOAD, or use a newer image.
+
 - id: illegal_instruction
   any_level: true
   match: [Illegal instruction (core dumped), "Python error: Illegal instruction", SIGILL, with signal 4]
@@ -152,6 +157,15 @@
   cause: A package is not installed for the interpreter that ran the job.
   fix: Install it with that interpreter's own `python -m pip install`, on every host.
 
+- id: xla_import_skipped
+  match:
+    - name 'xm' is not defined
+    - name 'xmp' is not defined
+    - name 'xr' is not defined
+    - name 'torch_xla' is not defined
+  cause: torch_xla was not imported. The import is missing, or a library skipped it because torch_xla did not load.
+  fix: Run `python -c "import torch_xla"` for the import's own error, or add the import.
+
 - id: package_api
   match:
     - "ImportError: cannot import name"
@@ -189,6 +203,9 @@
     - No matching distribution found for
     - Could not find a version that satisfies the requirement
     - is not a supported wheel on this platform
+    - HTTP error 404 ... torch_xla
+    - HTTP error 403 ... torch_xla
+    - requires a different Python
   cause: pip has no build of this release for this Python, glibc or index.
   fix: >-
     Use a Python that the release supports (3.10 to 3.12 for torch_xla 2.9 with libtpu). torch_xla 2.1

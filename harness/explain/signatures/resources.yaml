@@ -70,6 +70,11 @@
     Each process holds its own copy of model and data: use fewer processes or loader workers, load
     weights shard by shard, or raise the container's limit.
 
+- id: message_size
+  match: [byte_count_ < total_size_, exceeded maximum protobuf size, exceeds maximum protobuf size]
+  cause: A graph or a transfer is larger than the 2 GB that one protobuf message holds.
+  fix: Move weights to the device in smaller parts, keep large constants out of the graph, or shard the model.
+
 - id: open_files
   match: [Too many open files, received 0 items of ancdata]
   cause: The process reached its limit on open files.
@@ -93,6 +98,7 @@
     - OutOfMemoryError
     - RuntimeError ... out of memory
     - error ... out of memory
+    - allocated tensors when OOM happens
   unless: [quota, "429", message larger than]
   cause: Memory ran out, on a device or on the host. The rest of this line says which.
   fix: Lower the batch size or the sequence length, or shard the model over more devices.
@@ -125,6 +131,12 @@
   cause: The process crashed with SPMD on, as it does if a device was touched before use_spmd().
   fix: Call xr.use_spmd() first, before seeding and before asking for a device.
 
+- id: heap_corrupted
+  tier: symptom
+  match: ["free(): invalid", double free or corruption, "malloc(): corrupted", corrupted size vs. prev_size, corrupted double-linked list, "munmap_chunk(): invalid pointer"]
+  cause: Native code damaged the process's memory, as two libraries that were built for different releases do.
+  fix: Check the versions with `harness doctor`, unset LD_PRELOAD, and import torch_xla before other native packages.
+
 - id: segfault
   tier: symptom
   match: [SIGSEGV, Segmentation fault, "exitcode: -11", "return code = -11", exit code 139, signal 11]
@@ -136,6 +148,6 @@
 - id: failed_check
   tier: symptom
   match: ["Check failed:", RET_CHECK failure, Non-OK-status, "ERROR ... Assertion fail", "ERROR ... Assertion failed"]
-  unless: [WaitForConnected, was_initialized, can only be called once]
+  unless: [WaitForConnected, was_initialized, can only be called once, Failed to meet rendezvous]
   cause: An internal check of the runtime failed. The rest of this line is its reason.
   fix: Rule out mismatched versions with `harness doctor`. If they match, report this line upstream.

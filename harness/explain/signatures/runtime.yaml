@@ -24,7 +24,9 @@
     Run the script on one CPU device (runtime.devices=1, or CPU_NUM_DEVICES=1), or on a TPU.
 
 - id: xrt_unconfigured
-  match: [Missing XLA configuration]
+  match:
+    - Missing XLA configuration
+    - "KeyError: XRT_TPU_CONFIG"
   cause: This torch_xla uses XRT, and no variable tells it where the device is.
   fix: >-
     On a TPU VM, export XRT_TPU_CONFIG='localservice;0;localhost:51011'; for a TPU Node,
@@ -40,7 +42,12 @@
   fix: export PJRT_DEVICE=TPU (or CPU), in capitals, before torch_xla is imported.
 
 - id: nprocs
-  match: [Unsupported nprocs, The number of devices must be either 1 or]
+  match:
+    - Unsupported nprocs
+    - The number of devices must be either 1 or
+    - tpu_cores can only be 1, 8 or
+    - devices can only be ... for TPUs
+    - XLA PJRT runtime is only supported on all cores
   cause: The launcher gives xmp.spawn a number of processes that the runtime does not accept.
   fix: >-
     Pass nprocs=None for all devices, or 1. If a library such as accelerate passes it, upgrade that
@@ -81,7 +88,13 @@
   fix: Run `harness doctor`, which names the chips and the first release that knows them.
 
 - id: device_index
-  match: [Device index <n> out of range in, Invalid device format, Invalid device specification, Invalid device string ... xla]
+  match:
+    - Device index <n> out of range in
+    - Invalid device format
+    - Invalid device specification
+    - Invalid device string ... xla
+    - expected the device string ... to be in the format
+    - error while parsing the device spec
   cause: The code names an XLA device that this process does not have.
   fix: Use torch_xla.device() without an index, since each rank sees only its own devices.
 
@@ -113,7 +126,6 @@
     - Provide dcn_mesh_shape
     - Invalid dcn_mesh_shape
     - Insufficient devices for ... mesh
-    - Please enable SPMD via
     - replica groups should contain <n> replicas
     - SPMD is not supported with
   cause: The mesh, a collective's groups or the launch mode does not fit the devices of this job.
@@ -129,10 +141,29 @@
     - Can't get attribute ... on <module '__main__'
     - Can't get attribute ... on <module '__mp_main__'
     - Can't get local object
+    - Cowardly refusing to serialize
   cause: The worker function, or one of its arguments, cannot be sent to a new process.
   fix: >-
     Define the function at the top level of an importable module, not in __main__ or a notebook, and
     pass it plain data. In a notebook, use start_method='fork'.
+
+- id: launcher_state
+  match:
+    - AcceleratorState has already been initialized
+    - the Accelerator should only be initialized inside
+    - Cannot re-initialize CUDA in forked subprocess
+  cause: A device or an Accelerator was set up in the parent, before the workers were started.
+  fix: *start_later
+
+- id: worker_arguments
+  match: [_mp_fn() takes, _mp_fn() missing, has no attribute '_mp_fn']
+  cause: The launcher calls the worker function with the rank's index first, and the script has no such function.
+  fix: Define `def _mp_fn(index, *args)`, and pass the other arguments as a tuple.
+
+- id: daemon_workers
+  match: [daemonic processes are not allowed to have children]
+  cause: A worker that runs as a daemon tried to start processes of its own, such as a loader's.
+  fix: Set num_workers=0, or start the ranks with daemon=False.
 
 - id: main_guard
   match: [An attempt has been made to start a new process before]
@@ -154,6 +185,11 @@
     - Input type (torch.FloatTensor) and weight type (XLAFloatType)
     - Input type (XLAFloatType) and weight type (torch.FloatTensor)
     - Expected all tensors to be on the same device
+    - "Check failed: xtensor"
+    - "Check failed: xla_tensor"
+    - "Check failed: tensor.device().type() == at::kCPU"
+    - only cpu device is supported in _to_copy
+    - Unhandled FakeTensor Device Propagation
   cause: A tensor or a model is on another device than the one that the job runs on.
   fix: Move the model and every input with .to(device).
 
@@ -166,24 +202,11 @@
     - No CUDA GPUs are available
     - "No such file or directory: 'nvidia-smi'"
     - no available devices found, must be one of
+    - CUDA is required but not available
+    - Your setup doesn't support bf16
+    - Cannot initialize CUDA without ATen_cuda
   cause: The code asks for a GPU, and this host or this build of the package has none.
   fix: On a TPU, use the library's TPU build and option, and remove .cuda(). In Docker, pass --gpus.
-
-- id: not_compilable
-  tier: symptom
-  match:
-    - XlaRuntimeError ... UNIMPLEMENTED
-    - JaxRuntimeError ... UNIMPLEMENTED
-    - RuntimeError ... UNIMPLEMENTED
-    - "Unimplemented: From /job"
-    - node XRTCompile
-    - Expected comparison type
-    - Compilation failure
-    - compile permanent error
-    - Error while lowering
-  unless: [Unable to initialize backend]
-  cause: XLA cannot compile an operation with these types or shapes for this device.
-  fix: Change the operation that it names (64-bit and complex types are common), or try a newer release.
 
 - id: non_finite
   tier: symptom

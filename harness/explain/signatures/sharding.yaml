@@ -57,6 +57,11 @@
   fix: >-
     Under SPMD, start without spawn, use the gloo process group, and read memory with tpu-info.
 
+- id: spmd_off
+  match: [Please enable SPMD via]
+  cause: The code shards a tensor, and SPMD is not turned on.
+  fix: Call xr.use_spmd() first, in one process per host and without xmp.spawn.
+
 - id: spmd_too_late
   match: [can't mix virtual device and real device, Resharding requires PjRtShardedData, SPMD device data should already be on the XLA backend]
   cause: Some tensors were put on a device before SPMD was turned on.
@@ -142,6 +147,12 @@
   match: [Default process group has not been initialized, Error initializing torch.distributed using env:// rendezvous]
   cause: The code uses torch.distributed without a process group, or without the launcher's variables.
   fix: In each rank call dist.init_process_group("xla", init_method="xla://"), which needs no variables.
+
+- id: collective_missing
+  match: [NotImplementedError]
+  frames: [torch_xla/distributed/xla_backend.py]
+  cause: The xla backend of torch.distributed does not have this collective, or this option of it.
+  fix: Build it from all_reduce or all_gather, use a gloo group with CPU tensors, or try a newer torch_xla.
 
 - id: collective_arguments
   match:

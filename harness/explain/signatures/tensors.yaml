@@ -15,7 +15,6 @@
     - is invalid for input of size
     - "Check failed: total_element_count"
     - "Check failed: input_sizes"
-    - Executable expected shape ... but got incompatible shape
     - Reshape operation has mismatched element counts
     - Sizes of tensors must match except in dimension
     - cannot concatenate tensors of shape
@@ -37,6 +36,34 @@
     - "expand(): expected"
     - dot_general requires contracting dimensions to have the same shape
     - cannot reshape array of
+    - "Check failed: min_shape_dim"
+    - More than one incomplete dimension found
+    - cannot reshape tensor of 0 elements
+    - Number of dimensions of repeat dims
+    - cannot apply batch matrix-multiplication
+    - expected the size of the batch dimension
+    - to be a 3D tensor
+    - expected sizes of index ... to be smaller or equal
+    - has to be a 2D Tensor
+    - has to be a 1D Tensor
+    - has to be a 1D or 2D Tensor
+    - index is supposed to be a vector
+    - Only 4D or 5D tensors supported
+    - Only 4D or 3D tensors supported
+    - too many indices for tensor
+    - Tensors must have same number of dimensions
+    - doesn't match the broadcast shape
+    - Expected size for first two dimensions of batch2
+    - Expected more than 1 value per channel
+    - Expected 3D (unbatched) or 4D (batched)
+    - Found input variables with inconsistent numbers of samples
+    - can't be broadcast to indexing result
+    - cannot be broadcast to indexing result
+    - can be converted to Python scalars
+    - elements cannot be converted to Scalar
+    - Boolean value of Tensor with more than one
+  # XLA's "shape" includes the type of the elements.
+  unless: [element type, element types]
   cause: An operation got tensors whose shapes do not fit each other. The message has both.
   fix: >-
     Check the sizes at the deepest line of your own code, the last batch's too. The same step on CPU
@@ -53,8 +80,15 @@
     - operator, on a bool tensor is not supported
     - with two bool tensors is not supported
     - Input must be a floating type
+    - result type ... can't be cast to the desired output type
+    - Only Tensors of floating point ... can require gradients
   cause: An operation got a dtype that it does not take, such as floats for indices or booleans for arithmetic.
   fix: Cast the operand first, with .long(), .bool() or .float().
+
+- id: index_range
+  match: [index out of range in self, "index <n> is out of bounds for dimension", "Target <n> is out of bounds"]
+  cause: An index, a token id or a label is beyond the size of the tensor that it selects from.
+  fix: Check the ids against the embedding's size, and the labels against the number of classes.
 
 - id: ragged_batch
   match: [stack expects each tensor to be equal size, each element in list of batch should be of equal size, you should probably activate truncation and/or padding]
@@ -67,7 +101,9 @@
     - does not require grad and does not have a grad_fn
     - has been modified by an inplace operation
     - a leaf Variable that requires grad is being used in an in-place operation
-  cause: The backward pass found its graph used up, cut off, or changed in place.
+    - grad can be implicitly created only for scalar outputs
+    - appears to not have been used in the graph
+  cause: The backward pass found its graph used up, cut off or changed in place, or did not start from a scalar.
   fix: >-
     Detach state that is carried between steps, compute the loss with gradients on, and avoid in-place
     changes. Make the optimiser after model.to(device).
@@ -86,6 +122,11 @@
 
 - id: call_signature
   tier: symptom
-  match: [got an unexpected keyword argument, incompatible function arguments]
+  match:
+    - got an unexpected keyword argument
+    - incompatible function arguments
+    - TypeError ... positional arguments but
+    - TypeError ... required positional argument
+    - got multiple values for argument
   cause: A call passes arguments that the installed release of the function does not take.
   fix: Correct the call, or install releases of the same period for the caller and the function on this line.
