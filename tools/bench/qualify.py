@@ -1,6 +1,6 @@
-"""The time of the smoke suite, and false alarms when nothing has changed.
+"""The time of the smoke suite, and false alarms and costs when nothing has changed.
 
-.venv/bin/python tools/bench/qualify.py [smoke] [alarms]
+.venv/bin/python tools/bench/qualify.py [smoke] [alarms] [costs]
 """
 
 import json
@@ -38,8 +38,20 @@ def alarms(folder: Path) -> None:
     row(RUNS, raised, ", ".join(f"{count} {verdict}" for verdict, count in noisy.most_common()))
 
 
+def costs(folder: Path) -> None:
+    header("Recipe", "Runs", "Distinct costs", "Target")
+    for recipe in (["dlrm", "train.steps=4"], ["gptj_smoke"]):
+        keys = ["runtime.devices=2", "runtime.costs=true", "preflight.probe=false"]
+        command = [*HARNESS, f"recipe={recipe[0]}", *recipe[1:], *keys, f"output={folder}"]
+        found = set()
+        for _ in range(RUNS):
+            subprocess.run(command, stdout=sys.stderr, check=True)
+            found.add(str(json.loads((folder / "result.json").read_text())["costs"]))
+        row(recipe[0], RUNS, len(found), 1)
+
+
 if __name__ == "__main__":
-    parts = {"smoke": smoke, "alarms": alarms}
+    parts = {"smoke": smoke, "alarms": alarms, "costs": costs}
     with tempfile.TemporaryDirectory() as name:
         for part in sys.argv[1:] or parts:
             parts[part](Path(name))

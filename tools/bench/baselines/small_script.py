@@ -1,4 +1,4 @@
-"""A training script with a step of a few milliseconds: `first`, or `steps` under the harness."""
+"""A training script of two layers: `first WIDTH`, or `steps WIDTH` under the harness."""
 
 import os
 import signal
@@ -10,12 +10,12 @@ from statistics import median
 import torch
 import torch_xla
 
-BLOCK = 20
+BLOCK, WIDTH = 20, int(sys.argv[2])
 
-layers = [torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)]
+layers = [torch.nn.Linear(WIDTH, WIDTH), torch.nn.ReLU(), torch.nn.Linear(WIDTH, 1)]
 model = torch.nn.Sequential(*layers).to("xla")
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-x = torch.randn(64, 64).to("xla")
+x = torch.randn(WIDTH, WIDTH).to("xla")
 
 
 def train(steps):
