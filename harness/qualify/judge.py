@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -15,10 +16,13 @@ from harness.units import plural
 
 # Near zero, a loss is compared as if it were this large.
 _SMALLEST_LOSS = 1e-3
-_MORE_PROGRAMS = (
-    "That is not judged, since this harness has more programs for the case than the baseline's "
-    "had. Save a new baseline."
-)
+_MORE_PROGRAMS = "the newer harness has more programs for the case"
+# By metric: whether a later edition raises it, and why.
+_EDITIONS = {
+    "compiles": (True, _MORE_PROGRAMS),
+    "compile_s": (True, _MORE_PROGRAMS),
+    "trace_ms": (False, "the newer harness counts CPU time, and the older counted waits too"),
+}
 
 # By case, the baseline's metrics and the candidate's.
 Pairs = dict[str, tuple[CaseMetrics, CaseMetrics]]
@@ -114,8 +118,8 @@ def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdic
             yield name, "skipped", UNMEASURED
         elif after == before:
             yield name, "passed", str(after)
-        elif name == "compiles" and after > before and _has_more_programs(theirs, ours):
-            yield name, "passed", f"Up from {before} to {after}. {_MORE_PROGRAMS}"
+        elif why := harness_explains(name, theirs, ours, rose=after > before):
+            yield name, "passed", f"From {before} to {after}. {why}"
         elif after > before:
             yield name, "regression", f"Up from {before} to {after}."
         else:
@@ -138,8 +142,15 @@ def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdic
         yield "losses", "passed" if gap <= ours.drift else "wrong result", detail
 
 
-def _has_more_programs(theirs: CaseMetrics, ours: CaseMetrics) -> bool:
-    return ours.programs_edition > theirs.programs_edition
+def harness_explains(metric: str, theirs: CaseMetrics, ours: CaseMetrics, rose: bool) -> str:
+    """Say so if another version of the harness would move the metric this way by itself."""
+    before, after = theirs.edition_of(metric), ours.edition_of(metric)
+    if before == after:
+        return ""
+    raises, why = _EDITIONS[metric]
+    if rose != (raises == (after > before)):
+        return ""
+    return f"That is not judged, since {why}. Save a new baseline."
 
 
 def _fallbacks(before: set[str], after: set[str]) -> tuple[Verdict, str]:
@@ -170,11 +181,13 @@ def _noisy(case: str, theirs: CaseMetrics, ours: CaseMetrics, comparisons: int) 
             continue
         change = found.candidate / found.baseline - 1
         detail = f"{found.baseline:.4g} to {found.candidate:.4g} {limits.unit} ({change:+.1%})."
+        if why := harness_explains(name, theirs, ours, rose=change > 0):
+            found = replace(found, verdict="passed", detectable=None, more_pairs=None)
         yield Row(
             case=case,
             check=name,
             verdict=found.verdict,
-            detail=f"{detail} {_reading(found)}",
+            detail=f"{detail} {why or _reading(found)}",
             baseline=found.baseline,
             candidate=found.candidate,
             change=change,

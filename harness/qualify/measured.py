@@ -47,7 +47,7 @@ class CaseMetrics(FiniteModel):
     conditions: dict[str, Any]
     runs: int
     counts: dict[str, int] = {}
-    # Between two editions, `compiles` counts different programs of the harness's own.
+    # Between two editions, the compiles are of different programs of the harness's own.
     programs_edition: int = 1
     cpu_fallbacks: list[str] | None = None
     greedy_tokens: list[list[int]] | None = None
@@ -70,6 +70,13 @@ class CaseMetrics(FiniteModel):
     revision: str | None = None
     # The edition of the suite that added the case.
     since: int = 1
+
+    def edition_of(self, metric: str) -> int:
+        """Between two editions of a metric, it moves because the harness has changed."""
+        if metric == "trace_ms":
+            # Tracing was timed by the wall clock until the release that added the median step.
+            return 2 if "step_ms_p50" in self.samples else 1
+        return self.programs_edition if metric in ("compiles", "compile_s") else 1
 
     @classmethod
     def of(

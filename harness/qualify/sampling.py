@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from statistics import fmean
 
-from harness.qualify.judge import comparable, count_comparisons, shifts
+from harness.qualify.judge import comparable, count_comparisons, harness_explains, shifts
 from harness.qualify.measured import Measured
 from harness.qualify.noise import LOOKS
 
@@ -22,8 +22,10 @@ def undecided(baseline: Measured, candidate: Measured, both_sides: bool) -> set[
             # The error rates hold only if a case stops at a look.
             ours.runs not in LOOKS
             or any(
-                found.verdict == "inconclusive" and (both_sides or found.more_runs)
-                for found in shifts(theirs, ours, comparisons).values()
+                found.verdict == "inconclusive"
+                and (both_sides or found.more_runs)
+                and not harness_explains(metric, theirs, ours, found.candidate > found.baseline)
+                for metric, found in shifts(theirs, ours, comparisons).items()
             )
         )
     }

@@ -82,6 +82,13 @@ def test_a_figure_that_some_results_lack():
     assert changes(*(case(counts=one) for one in counts)) == [(1, 3, "a.compiles", "regression")]
 
 
+def test_a_newer_harness_is_no_change_and_hides_none():
+    released = case(counts={"compiles": 2}, samples={"trace_ms": [10, 10.1], "compile_s": [1, 1]})
+    samples = {"trace_ms": [5, 5.05], "compile_s": [2, 2], "step_ms_p50": [9, 9]}
+    newer = (case(counts={"compiles": n}, samples=samples, programs_edition=2) for n in (5, 5, 6))
+    assert changes(released, released, *newer) == [(3, 4, "a.compiles", "regression")]
+
+
 def test_other_keys_are_no_regression():
     larger = case(
         conditions=CONDITIONS | {"train.batch_size": 128}, samples={"step_ms": [20, 20.1]}

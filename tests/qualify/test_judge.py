@@ -95,7 +95,9 @@ def test_floor_cap_and_direction(metric, before, after, verdict):
         ({"counts": {"compiles": 2}}, {}, "skipped"),
         ({"counts": {"compiles": 2}}, {"counts": {"compiles": 3}} | LATER, "passed"),
         ({"counts": {"compiles": 2}} | LATER, {"counts": {"compiles": 3}} | LATER, "regression"),
+        ({"counts": {"compiles": 3}} | LATER, {"counts": {"compiles": 2}}, "passed"),
         ({"counts": {"graphs": 2}}, {"counts": {"graphs": 3}} | LATER, "regression"),
+        ({"samples": {"compile_s": STEADY}}, {"samples": {"compile_s": [200]}} | LATER, "passed"),
         ({"samples": {"step_ms": STEADY}}, {}, "skipped"),
         ({"cpu_fallbacks": ["a"]}, {"cpu_fallbacks": ["b"]}, "regression"),
         ({"cpu_fallbacks": ["a"]}, {"cpu_fallbacks": []}, "improved"),
@@ -107,6 +109,17 @@ def test_floor_cap_and_direction(metric, before, after, verdict):
 )
 def test_exact_metrics(before, after, verdict):
     assert list(verdicts(case(**before), case(**after)).values()) == [verdict]
+
+
+def test_cpu_time_is_no_gain_over_the_wall_time_of_a_released_baseline():
+    wall = case(samples={"trace_ms": STEADY})
+    usual, less, more = (
+        case(samples={"trace_ms": [factor * ms for ms in STEADY], "step_ms_p50": STEADY})
+        for factor in (1, 0.5, 2)
+    )
+    pairs = [(wall, less), (less, wall), (wall, more), (usual, less)]
+    found = [verdicts(*pair)["trace_ms"] for pair in pairs]
+    assert found == ["passed", "passed", "regression", "improved"]
 
 
 @pytest.mark.parametrize("key", CONDITIONS)

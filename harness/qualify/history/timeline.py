@@ -52,7 +52,7 @@ class Timeline:
         self.changes = list(self._failures())
         cases = dict.fromkeys(case for entry in entries for case in entry.measured.cases)
         stretches = [(case, stretch) for case in cases for stretch in self._stretches(case)]
-        noisy = [runs for _, stretch in stretches for runs in _sampled(stretch).values()]
+        noisy = [runs for _, stretch in stretches for _, runs in _sampled(stretch)]
         self._comparisons = sum(len(runs) > 1 for runs in noisy)
         self._drift = drift_factor(list(runs.values()) for runs in noisy)
         for case, stretch in stretches:
@@ -61,7 +61,7 @@ class Timeline:
                     figure = Figure(case, check)
                     self.figures.setdefault(figure.name, figure).values[index] = value
             self.changes += self._exact(case, stretch)
-            for metric, runs in _sampled(stretch).items():
+            for metric, runs in _sampled(stretch):
                 self.changes += self._noisy(self.figures[f"{case}.{metric}"], runs)
         self.changes.sort(key=lambda one: (one.at, GRAVEST_FIRST.index(one.row.verdict)))
 
@@ -118,17 +118,19 @@ class Timeline:
     def _exact(self, case: str, stretch: Stretch) -> Iterator[Change]:
         """Judge each check against the result at which it last changed, so that creep adds up."""
         sides = {index: self._alone(case, index) for index in stretch}
-        since: dict[str, int] = {}
+        # By check and its edition, or an old harness's result would excuse every later rise.
+        since: dict[tuple[str, int], int] = {}
         latest: dict[str, int] = {}
         for index, side in sides.items():
             # Against itself, a result gives a row for each check that it has.
-            checks = [row.check for row in judge(side, side, set())]
-            anchors = {since.setdefault(check, index) for check in checks} - {index}
+            names = (row.check for row in judge(side, side, set()))
+            checks = {name: (name, stretch[index].edition_of(name)) for name in names}
+            anchors = {since.setdefault(key, index) for key in checks.values()} - {index}
             for anchor in sorted(anchors):
                 for row in judge(sides[anchor], side, set()):
                     changed = row.verdict not in ("passed", *UNDECIDED)
-                    if changed and row.check in checks and since[row.check] == anchor:
-                        since[row.check] = index
+                    if changed and row.check in checks and since[checks[row.check]] == anchor:
+                        since[checks[row.check]] = index
                         yield Change(latest[row.check], index, _reworded(row))
             latest |= dict.fromkeys(checks, index)
 
@@ -164,12 +166,14 @@ class Timeline:
         return measured.model_copy(update={"cases": {case: exact}})
 
 
-def _sampled(stretch: Stretch) -> dict[str, Runs]:
-    found = {
-        name: {index: case.samples[name] for index, case in stretch.items() if name in case.samples}
-        for name in THRESHOLDS
-    }
-    return {name: runs for name, runs in found.items() if runs}
+def _sampled(stretch: Stretch) -> list[tuple[str, Runs]]:
+    """Return each noisy metric's runs, apart for each of its editions."""
+    found: dict[tuple[str, int], Runs] = {}
+    for name in THRESHOLDS:
+        for index, case in stretch.items():
+            if name in case.samples:
+                found.setdefault((name, case.edition_of(name)), {})[index] = case.samples[name]
+    return [(name, runs) for (name, _), runs in found.items()]
 
 
 def _values(case: CaseMetrics) -> dict[str, float]:
