@@ -107,6 +107,7 @@ class GptjSpec(RecipeSpec):
         slots            sequences at once over all replicas: a multiple of `replicas`
         context, prefill_chunk    in tokens; the chunk is at most the context
         offload_folder   where `offload=disk` may write; it need not exist yet
+        fitted           the values for the result's config, of the sizes that it leaves open
         """
         if self.plan_for:
             raise ConfigError("recipe.plan_for is for `doctor`. Leave it out to serve.")
@@ -135,6 +136,12 @@ class GptjSpec(RecipeSpec):
             "slots": settings.shapes.slots * settings.replicas,
             "prefill_chunk": settings.prefill_chunk,
             "offload_folder": str(self.offload_path),
+            "fitted": {
+                "slots": settings.slots,
+                "prefill_chunk": settings.prefill_chunk,
+                # Released baselines have null for the model's own.
+                "context": settings.context if settings.context < model.context else None,
+            },
         }
 
 

@@ -39,6 +39,9 @@ def serve(job: Job, setup: Setup, result: Result) -> None:
     """Serve until a signal, the end of the self-check, or the end of the restart budget."""
     config = job.config.serve
     assert config, "the preflight refuses a server without its keys"
+    # Sizes that follow the free memory must be known, or unlike runs would be compared.
+    keys, fitted = result.config["recipe"], job.prepared.get("fitted", {})
+    keys |= {key: value for key, value in fitted.items() if keys[key] is None}
     front = Front(config, ModelInfo.from_prepared(job.prepared))
     try:
         listener = listen(config)

@@ -68,7 +68,7 @@ def test_kills_and_a_hang_change_no_reply_and_sigterm_drains(tmp_path):
 
 
 def test_past_the_budget_waiting_requests_get_an_error_and_the_exit_code_is_4(tmp_path):
-    keys = ("runtime.backend=eager", "watchdog.restarts=0")
+    keys = ("runtime.backend=eager", "watchdog.restarts=0", "recipe.slots=null")
     with command(tmp_path, *TINY, *keys) as server, ThreadPoolExecutor(1) as pool:
         engine = server.engine()
         engine.suspend()
@@ -78,6 +78,8 @@ def test_past_the_budget_waiting_requests_get_an_error_and_the_exit_code_is_4(tm
         assert (waiting.result().status_code, "too often" in waiting.result().text) == (503, True)
         done = server.finished()
     assert (done.code, done.result["failure"]["kind"]) == (4, "worker")
+    # A released baseline has these for the keys that were left open.
+    assert [done.result["config"]["recipe"][key] for key in ("slots", "context")] == [16, None]
 
 
 @pytest.mark.parametrize(("key", "status"), [("null", "warn"), ("a-key", "ok")])
