@@ -1,5 +1,6 @@
 """A model's tokenizer, put together from its files as transformers does it."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,9 @@ def _from_whole(folder: Path, settings: dict[str, Any]) -> Tokenizer:
     if _class_name(settings) == "LlamaTokenizer" and tokenizer.pre_tokenizer is None:
         # Llama 2's file puts a space after every special token, and before a text that has one.
         tokenizer.normalizer, tokenizer.pre_tokenizer = None, _llama_spaces(settings)
+    # A fine-tune often adds its chat's tokens to the other files only.
+    own = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+    _add_tokens(tokenizer, folder, settings | {"add_bos_token": False}, {}, own)
     return tokenizer
 
 
@@ -132,17 +136,24 @@ def _from_merges(folder: Path, settings: dict[str, Any]) -> Tokenizer:
 
 
 def _add_tokens(
-    tokenizer: Tokenizer, folder: Path, settings: dict[str, Any], defaults: dict[str, str]
+    tokenizer: Tokenizer,
+    folder: Path,
+    settings: dict[str, Any],
+    defaults: dict[str, str],
+    own: Collection[str] = (),
 ) -> None:
-    """Add the tokens that the vocabulary's file lacks or does not mark, and the start token."""
+    """Add the tokens that the vocabulary's file lacks or does not mark, and the start token.
+
+    `own` are those that it has with their flags, which only added_tokens_decoder overrides.
+    """
     named = defaults | named_tokens(settings)
     special = [*named.values(), *map(_content, settings.get("additional_special_tokens") or [])]
     older = _read_if_there(folder / "added_tokens.json")
-    added = {number: {"content": text} for text, number in older.items()}
+    added = {number: {"content": text} for text, number in older.items() if text not in own}
     added |= {int(key): token for key, token in settings.get("added_tokens_decoder", {}).items()}
     # Each new one takes the next id.
     listed = [token for _, token in sorted(added.items())]
-    known = {token["content"] for token in listed}
+    known = {*own, *(token["content"] for token in listed)}
     for token in listed + [{"content": text} for text in special if text not in known]:
         flags = {flag: token[flag] for flag in _FLAGS if flag in token}
         flags["special"] = flags.get("special") or token["content"] in special

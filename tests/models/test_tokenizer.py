@@ -20,6 +20,8 @@ ADDED = {"320": {"content": "<new>", "lstrip": True}, "321": {"content": "<pad>"
         (write_like_llama2, {}),
         (write_like_llama2, {"legacy": True}),
         (write_like_llama2, {"add_bos_token": False}),
+        (write_like_llama2, {"added_tokens_decoder": ADDED}),
+        (write_like_llama2, {"eos_token": "<new>"}),
         (write_like_vicuna, {}),
         (write_like_vicuna, {"legacy": True, "add_bos_token": False, "pad_token": "<pad>"}),
         (write_like_opt, {}),
