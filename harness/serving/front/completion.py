@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from harness.serving.front.dispatcher import Sequence
 from harness.serving.front.request import Request, ServingError
-from harness.serving.front.text import Decoder, StopFilter
+from harness.serving.front.text import Decoder, StopFilter, special_ids
 from harness.serving.wire import Beam, Submit, Token, Update
 
 # Below this, dividing by the temperature overflows, and the choice is greedy in any case.
@@ -54,6 +54,8 @@ class Choice:
         continues = request.continues and bool(tokenizer.decode(self.prompt[-_LOOKED_BACK:]))
         self._decoder = Decoder(tokenizer, continues=continues)
         self._filter = StopFilter(request.stop, request.keep_stop)
+        # The text leaves special tokens out, so a stop string that spells one goes by its id.
+        self._stop_ids = special_ids(tokenizer, request.stop)
 
     @property
     def tokens(self) -> list[Token]:
@@ -75,9 +77,12 @@ class Choice:
 
     def _add(self, token: Token | None, finish: str | None) -> None:
         decoded = self._decoder.add(token.id) if token and finish != "stop" else ""
+        finish = "eos" if finish == "stop" else finish
+        if token and token.id in self._stop_ids and finish != "eos":
+            finish = "stop"
         decoded += self._decoder.flush() if finish else ""
         text = self._filter.add(decoded, last=finish is not None)
-        self.finish = "stop" if self._filter.stopped else "eos" if finish == "stop" else finish
+        self.finish = "stop" if self._filter.stopped else finish
         self.deltas.append(Delta(self, token, text, self._decoded, self.finish))
         self._decoded += len(decoded)
         self.text += text

@@ -65,6 +65,13 @@ class Encoder:
         # Unlike `encode`, this lets go of the interpreter's lock.
         return self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
 
+    def end_of(self, tokens: list[Made], most: int | None) -> list[Made]:
+        """Cut a text's tokens to `most`. The start token stays, as in transformers' truncation."""
+        if not most or len(tokens) <= most:
+            return tokens
+        start = min(self.start_tokens, most)
+        return tokens[:start] + tokens[len(tokens) - most + start :]
+
     def _fit(self, text: str, special: bool, last: int | None, first: int | None) -> list[int]:
         kept = last or first
         cuts = kept is not None and kept <= self._context
@@ -75,7 +82,8 @@ class Encoder:
                 f"{len(text)} characters has more. Shorten the prompt.",
                 "prompt",
             )
-        return self.ids(part or text, special)[-(last or 0) : first]
+        ids = self.ids(part or text, special)
+        return (self.end_of(ids, last) if special else ids[-(last or 0) :])[:first]
 
     def _part_with(self, text: str, most: int, from_end: bool) -> str | None:
         """Return one end of the text that has over `most` tokens, unless it takes all of it."""

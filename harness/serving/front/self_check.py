@@ -43,8 +43,9 @@ def _check(server: Server) -> list[list[int]]:
     rounds = [("alone", list(map(ask, lengths)))]
     with ThreadPoolExecutor(len(lengths)) as clients:
         rounds += [("in a batch", list(clients.map(ask, lengths))) for _ in range(_BATCHED_ROUNDS)]
-    text = server.front.tokenizer.encode(_TEXT).ids
-    expected = [_reference(server, text[-length:], count) for length in lengths]
+    encoder = server.front.encoder
+    text = encoder.ids(_TEXT, special=True)
+    expected = [_reference(server, encoder.end_of(text, length), count) for length in lengths]
     for how, replies in rounds:
         for length, got, wanted in zip(lengths, replies, expected, strict=True):
             if got != wanted:

@@ -30,6 +30,12 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     return bytes(_BYTES[letter] for letter in piece)
 
 
+def special_ids(tokenizer: Tokenizer, texts: list[str]) -> set[int]:
+    """Return the ids of those texts that spell a special token."""
+    ids = {token for token in map(tokenizer.token_to_id, texts) if token is not None}
+    return {token for token in ids if not _inside_a_text(tokenizer, [token], skip_special=True)}
+
+
 def _inside_a_text(tokenizer: Tokenizer, ids: list[int], skip_special: bool) -> str:
     """Decode after a letter, because SentencePiece drops the space at the start of a text."""
     letter, length = _letter(tokenizer)

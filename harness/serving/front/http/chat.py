@@ -25,8 +25,8 @@ class ChatMessage(Body):
     content: str = Field(description="A text, or a list of parts whose type is `text`")
     name: str | None = None
 
-    # A client sends a reply back as it got it.
-    unimplemented: ClassVar[Json] = {"tool_calls": [], "annotations": []}
+    # A client sends a reply back as it got it, and lm-evaluation-harness gives messages a type.
+    unimplemented: ClassVar[Json] = {"tool_calls": [], "annotations": [], "type": "text"}
 
     @field_validator("role", mode="before")
     @classmethod

@@ -139,9 +139,9 @@ def routes(front: Front) -> APIRouter:
 
 def _tokens(front: Front, body: GenerateBody) -> str:
     [encoding] = front.tokenizer.encode_batch([body.inputs])
-    kept = range(len(encoding))[-(body.parameters.truncate or 0) :]
-    ids, offsets, parts = encoding.ids, encoding.offsets, []
-    for first in kept[::_TOKENS_AT_ONCE]:
+    ids = front.encoder.end_of(encoding.ids, body.parameters.truncate)
+    offsets, parts = front.encoder.end_of(encoding.offsets, body.parameters.truncate), []
+    for first in range(0, len(ids), _TOKENS_AT_ONCE):
         part = slice(first, first + _TOKENS_AT_ONCE)
         tokens = [
             {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop}

@@ -1,6 +1,7 @@
 """Chat, and a tokenizer like Llama 2's, through the unchanged clients and against transformers."""
 
 import json
+from copy import deepcopy
 
 import openai
 import pytest
@@ -91,6 +92,11 @@ def test_the_hubs_client_chats_too(chat_server, chat_oracle):
     assert "".join(one.choices[0].delta.content for one in chunks) == chat_oracle.reply(ASKED, 8)[2]
 
 
+def test_lm_evaluation_harness_may_give_messages_a_type(chat, chat_oracle):
+    reply = chat([message | {"type": "text"} for message in ASKED])
+    assert reply.choices[0].message.content == chat_oracle.reply(ASKED, 8)[2]
+
+
 @pytest.mark.parametrize(
     ("path", "keys"), [(CHAT, {"messages": ASKED}), ("/v1/completions", {"prompt": "the"})]
 )
@@ -137,6 +143,25 @@ def test_a_text_gets_the_start_token_and_its_reply_keeps_the_first_space(chat_se
     assert chat_server.ok("/generate", inputs=prompt, parameters=parameters) == {
         "generated_text": whole
     }
+
+
+def test_a_stop_string_may_spell_a_special_token(chat, chat_oracle):
+    keys = {"logit_bias": {str(chat_oracle.tokenizer.bos_token_id): 100}, "n": 2}
+    assert chat(**keys).usage.completion_tokens == 16
+    reply = chat(stop="<s>", **keys)
+    assert reply.usage.completion_tokens == 2
+    assert {(one.message.content, one.finish_reason) for one in reply.choices} == {("", "stop")}
+
+
+@pytest.mark.parametrize("most", [1, 3, 50])
+def test_a_truncated_text_keeps_its_start_token(chat_server, chat_oracle, most):
+    text, tokenizer = "the capital of France is", deepcopy(chat_oracle.tokenizer)
+    tokenizer.truncation_side = "left"
+    wanted = tokenizer.encode(text, truncation=True, max_length=most)
+    chat_server.text(prompt=text, truncate_prompt_tokens=most, max_tokens=1)
+    assert chat_server.submitted[-1].prompt == wanted
+    tokens = chat_server.ok("/tokenize", inputs=text, parameters={"truncate": most})
+    assert [token["id"] for token in tokens] == wanted
 
 
 def test_a_bad_word_is_banned_with_and_without_its_space(chat_server, chat_oracle):
