@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from harness.errors import InputError
@@ -22,7 +23,7 @@ _MAYBE_DATA = re.compile(
     r"|.*\.(md|rst|pdf|html|json|ya?ml|py|ipynb|sh|log|crc|md5|sha\d+)",
     re.IGNORECASE,
 )
-_SUBFOLDER = "subfolders"
+_SUBFOLDER, _HIDDEN = "subfolders", "hidden files and backups"
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,7 @@ def _expand(typed: str) -> FileSelection:
     elif path.exists():
         return FileSelection([path], {})
     elif matches := matching(str(path)):
-        asks_for_aside = bool(_SET_ASIDE.fullmatch(path.name))
-        found = _data_under([Path(match) for match in matches], asks_for_aside)
+        found = _data_matching(path, [Path(match) for match in matches])
     else:
         problem = "No file matches" if glob.has_magic(typed) else "There is no file or folder"
         raise InputError(f"{problem} {path.absolute()}. Check recipe.data.path.")
@@ -99,6 +99,23 @@ def _expand(typed: str) -> FileSelection:
             f"{path.absolute()} holds no Criteo data files{_note(found.left_out)}. {fix}."
         )
     return found
+
+
+def _data_matching(pattern: Path, matches: list[Path]) -> FileSelection:
+    """A wildcard does not enter a folder such as Spark's `_temporary`, unless it asks for it."""
+    asked = list(filter(_SET_ASIDE.fullmatch, pattern.parts))
+
+    def is_set_aside(folder: Path) -> bool:
+        name = folder.name
+        return bool(_SET_ASIDE.fullmatch(name)) and not any(
+            name == part or fnmatchcase(name, part) for part in asked
+        )
+
+    inside = {match: next(filter(is_set_aside, match.parents[::-1]), None) for match in matches}
+    entries = [match for match in matches if not inside[match]]
+    found = _data_under(entries, asks_for_aside=pattern.name in asked)
+    aside = {folder: _HIDDEN for folder in inside.values() if folder}
+    return FileSelection(found.files, found.left_out | aside)
 
 
 def _data_under(entries: list[Path], asks_for_aside: bool) -> FileSelection:
@@ -123,7 +140,7 @@ def _passed_over(entries: list[Path], asks_for_aside: bool) -> dict[Path, str]:
     passed = {}
     for path in entries:
         if _SET_ASIDE.fullmatch(path.name) and not asks_for_aside:
-            passed[path] = "hidden files and backups"
+            passed[path] = _HIDDEN
         elif path.is_dir():
             passed[path] = _SUBFOLDER
         elif _ARCHIVE.fullmatch(path.name):

@@ -82,6 +82,16 @@ def test_the_hubs_partitions_are_read_in_order(tmp_path, ending):
     assert "subfolders" not in str(selection)
 
 
+@pytest.mark.parametrize("ending", ["**", "*/*", "**/part-*"])
+def test_a_glob_enters_a_folder_that_is_set_aside_only_by_name(tmp_path, ending):
+    folder = tmp_path / "_mine[1]"
+    fill(folder, "a/part-0", "_temporary/part-1", "_temporary/0/task/part-2", "a.bak/part-3")
+    selection = select_files([f"{folder}/{ending}"])
+    assert selection.files == [folder / "a/part-0"]
+    assert str(selection).endswith("Left out: hidden files and backups (_temporary, a.bak)")
+    assert found(f"{folder}/_temp*/**") == ["part-2", "part-1"]
+
+
 def test_other_subfolders_are_taken_only_by_the_glob_that_the_refusal_gives(tmp_path):
     folder = tmp_path / "clicks [2015]"
     fill(folder, "test/a/0", "train/a/1")
