@@ -39,5 +39,6 @@ gke:
   restarts: 0         # how often a failed JobSet is started again, from its last checkpoint
   service_account: null   # of the pods, such as one that may write to a bucket
   placement_policy: null  # the workload policy of a tpu7x slice with several hosts
+  env_from: []        # Kubernetes Secrets whose keys become the pods' variables, such as HF_TOKEN
   annotations: {}     # of the pods: '+gke.annotations={gke-gcsfuse/memory-limit:0}'
   node_selector: {}   # more labels: '+gke.node_selector={cloud.google.com/gke-spot:true}'

@@ -33,7 +33,7 @@ _HARMLESS_NAME = re.compile(
 )
 _NO_SECRET = re.compile(
     r"(?i)|true|false|yes|no|on|off|none|null|auto|(?:en|dis)abled|\*+|\.+|(?:<|--).*"
-    r"|\$[{(]?[a-z_]+[)}]?|\$\{oc\.env:\w+(?:,null)?\}"
+    r"|\$[{(]?[a-z_]+[)}]?|\$\{oc\.env:\w+(?:,null)?\}?"
 )
 # Such as `train` or `resnet50`. As a password it cannot be told from the word itself.
 _PLAIN_WORD = re.compile(r"(?=.{,16}$)[A-Za-z][a-z_]*\d{,2}")

@@ -65,6 +65,7 @@ class GkeConfig(Section):
     restarts: Index
     service_account: Text | None = None
     placement_policy: Text | None = None
+    env_from: Texts = Field(default_factory=list)
     annotations: dict[Text, Value] = Field(default_factory=dict)
     node_selector: dict[Text, Value] = Field(default_factory=dict)
 

@@ -1,6 +1,8 @@
 """The same job as a Kubernetes JobSet for one TPU slice on GKE."""
 
 import math
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,18 +28,26 @@ _ROLL_CALL_S = 1200
 
 
 def write_jobset(config: PodConfig, command: PodCommand) -> None:
-    manifest = jobset(config, command)
+    manifest, hidden = jobset(config, command), _without_secrets(config, command)
     _warn_of_placement(config.gke)
     if config.dry_run:
-        say(yaml.safe_dump(_redacted(manifest), sort_keys=False))
+        say(yaml.safe_dump(hidden, sort_keys=False))
         return
     path = Path(str(config.jobset)).expanduser()
     try:
-        path.write_text(yaml.safe_dump(manifest, sort_keys=False))
+        with path.open("w") as file:
+            if hidden != manifest and path.is_file():
+                # A mounted bucket has no modes.
+                with suppress(OSError):
+                    path.chmod(0o600)
+            yaml.safe_dump(manifest, file, sort_keys=False)
     except OSError as error:
         raise ConfigError(f"jobset={path} cannot be written: {error.strerror}.") from error
-    if _redacted(manifest) != manifest:
-        warn(f"{path} seems to hold a token or password. Move that to a Kubernetes Secret.")
+    if hidden != manifest:
+        warn(
+            f"{path} seems to hold a token or password, which all who can read the JobSet will "
+            "see. Put it in a Kubernetes Secret, and name that with gke.env_from=NAME."
+        )
     if not config.gke.claim:
         warn("Without gke.claim, results and checkpoints are lost with the containers.")
     say(f"Wrote {path}. Start it with: kubectl apply -f {path}")
@@ -56,14 +66,11 @@ def _warn_of_placement(gke: GkeConfig) -> None:
         warn("GKE makes a tpu7x slice of several hosts only for pods with gke.placement_policy.")
 
 
-def _redacted(manifest: dict[str, Any]) -> dict[str, Any]:
-    shown = redact_json(manifest)
-    pod = shown["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
-    for variable in pod["containers"][0]["env"]:
-        if "value" in variable:
-            name = variable["name"]
-            variable["value"] = redact_json({name: variable["value"]})[name]
-    return shown
+def _without_secrets(config: PodConfig, command: PodCommand) -> dict[str, Any]:
+    """They are hidden first, because a secret whose `$` is doubled is no longer recognised."""
+    gke = config.gke.model_copy(update=redact_json(config.gke.model_dump()))
+    hidden = config.model_copy(update={"env": redact_json(config.env), "gke": gke})
+    return jobset(hidden, replace(command, arguments=redact_json(command.arguments)))
 
 
 def jobset(config: PodConfig, command: PodCommand) -> dict[str, Any]:
@@ -117,6 +124,7 @@ def _pod(config: PodConfig, command: PodCommand) -> dict[str, Any]:
     }
     if gke.placement_policy:
         labels["cloud.google.com/placement-policy-name"] = gke.placement_policy
+    secrets = [{"secretRef": {"name": name}} for name in gke.env_from]
     container = {
         "name": _CONTAINER,
         "image": gke.image,
@@ -131,6 +139,7 @@ def _pod(config: PodConfig, command: PodCommand) -> dict[str, Any]:
             {"name": "HARNESS_OWNER", "value": f"{command.id}-$(JOBSET_UID)"},
             *({"name": name, "value": _literal(value)} for name, value in variables.items()),
         ],
+        **({"envFrom": secrets} if secrets else {}),
         "resources": {"limits": {"google.com/tpu": gke.host_chips}},
         "volumeMounts": mounts,
     }

@@ -135,3 +135,19 @@ def test_the_roll_call_outlasts_the_pull_of_an_image(write, monkeypatch):
     for name, value in environment(write(), 0).items():
         monkeypatch.setenv(name, value)
     assert (wait(), wait("preflight.roll_call_s=5")) == (1200, 5)
+
+
+def test_a_kubernetes_secret_keeps_a_key_out_of_the_file(write, capsys):
+    keys = ["gke.claim=disk", "gke.env_from=keys", r"args=['serve.api_key=\${oc.env:KEY}']"]
+    assert container_of(write(*keys))["envFrom"] == [{"secretRef": {"name": "keys"}}]
+    assert not capsys.readouterr().err
+
+
+def test_a_secret_in_the_file_is_private_and_never_shown(write, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "pl4nted$Secr3t")
+    write()
+    assert container_of(write("args=[pl4nted$Secr3t]"))["args"][0] == "pl4nted$$Secr3t"
+    assert (tmp_path / "job.yaml").stat().st_mode & 0o777 == 0o600
+    assert "gke.env_from" in capsys.readouterr().err
+    write("args=[pl4nted$Secr3t]", "+env.DB_PASSWORD=hunter", "dry_run=true")
+    assert not re.search("pl4nted|hunter", capsys.readouterr().out)
