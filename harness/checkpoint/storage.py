@@ -202,9 +202,11 @@ def steps_in(folder: Folder) -> dict[int, Folder]:
 def candidates_in(folder: Folder) -> list[Folder]:
     """The checkpoints, newest first, of a run's folder, of its `checkpoints/`, or of one alone."""
     names = folder.names()
-    if MANIFEST in names or any(name.endswith(".safetensors") for name in names):
-        return [folder]
-    return list(steps_in(folder / "checkpoints" if "checkpoints" in names else folder).values())
+    # People keep other files beside a run's checkpoints, such as the weights that it began from.
+    if line := steps_in(folder / "checkpoints" if "checkpoints" in names else folder):
+        return list(line.values())
+    is_one = MANIFEST in names or any(name.endswith(".safetensors") for name in names)
+    return [folder] if is_one else []
 
 
 def read_manifest(checkpoint: Folder) -> Manifest:

@@ -132,3 +132,10 @@ def test_a_large_file_is_sampled_from_end_to_end(tmp_path, monkeypatch, changed)
     before = fingerprint_of(tmp_path / "day_*")
     (tmp_path / "day_0").write_bytes(bytes(number == changed for number in range(1000)))
     assert fingerprint_of(tmp_path / "day_*") != before
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "manifest.json"])
+def test_a_file_beside_the_checkpoints_does_not_hide_them(run, name):
+    (run / name).write_text("{}")
+    assert chosen(run, run) == 3
+    assert choose_checkpoint(str(run))[1].position.step == 3
