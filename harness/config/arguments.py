@@ -12,23 +12,30 @@ from hydra.errors import HydraException
 
 _ASSIGNMENT = re.compile(r"([+~]{0,2}[\w.@/-]+)=(.*)", re.DOTALL)
 _UNREADABLE = object()
+# Other paths are made from these before anything is validated.
+_FOLDERS = ("output", "hydra.run.dir", "hydra.sweep.dir")
 
 
 def respelled(argument: str) -> str:
     """What Hydra can read stays as it is. Any other value is text, or a list or sweep of texts."""
     assignment = _ASSIGNMENT.fullmatch(argument)
-    if not assignment or _read(assignment[2]) is not _UNREADABLE:
+    if not assignment:
         return argument
-    return f"{assignment[1]}={_elements(assignment[2])}"
+    key, text = assignment.groups()
+    spelled = _elements(text) if _read(text) is _UNREADABLE else text
+    if key.lstrip("+") in _FOLDERS and type(_read(spelled)) in (int, float, list, dict):
+        spelled = QuotedString(text, Quote.single).with_quotes()
+    return f"{key}={spelled}"
 
 
 def typed_text(arguments: list[str], key: str, value: Any) -> str | None:
     """What was typed for `key`, if Hydra made another `value` of it: `2024_01` becomes 202401."""
     for assignment in filter(None, map(_ASSIGNMENT.fullmatch, reversed(arguments))):
         if assignment[1].lstrip("+") == key:
-            # By repr, because `nan` does not equal itself.
-            same = repr(_read(_elements(assignment[2]))) == repr(value)
-            return assignment[2] if same and assignment[2] != str(value) else None
+            # Each is one job's of a sweep. By repr, because `nan` does not equal itself.
+            same = (t for t in _split(assignment[2]) if repr(_read(_element(t))) == repr(value))
+            typed = next(same, str(value)).strip()
+            return typed if typed != str(value) else None
     return None
 
 

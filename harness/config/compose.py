@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import combinations
 from typing import Any, TypeVar
 
 import hydra
@@ -50,6 +51,9 @@ def for_each_job(
     for keys in composition.jobs if trailing else ():
         _append(keys, schema.trailing_key or "", trailing)
     jobs = [validate(schema, _as_meant(schema, keys, arguments)) for keys in composition.jobs]
+    for (first, one), (second, other) in combinations(enumerate(jobs), 2):
+        if clash := one.clash_with(other):
+            raise ConfigError(f"Jobs {first} and {second} of this sweep clash: {clash}.")
     if composition.swept and on_sweep:
         on_sweep(composition.swept)
     if composition.hooks:

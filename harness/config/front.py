@@ -7,6 +7,7 @@ makes folders and stores the config before anything is validated, so the harness
 import copy
 import io
 import os
+import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -82,6 +83,11 @@ def _complaints_as_errors() -> Iterator[None]:
             complaint = printed.getvalue().rpartition("harness: error: ")[2].strip()
             printed.truncate(0)
             raise ConfigError(f"{complaint}. See --help.") from None
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise ConfigError(
+            "--experimental-rerun takes the config.pickle of Hydra's PickleJobInfoCallback, and "
+            f"this file is none ({error})."
+        ) from error
     except ValueError as error:
         # This is how Hydra refuses flags that do not go together.
         if isinstance(error, OmegaConfBaseException):

@@ -102,15 +102,21 @@ def _start_logging(hydra: DictConfig) -> None:
     except (OSError, ValueError) as error:
         cause = error.__cause__ or error
         raise ConfigError(f"hydra/job_logging cannot be set up: {cause}.") from error
-    for handler in logging.root.handlers if configured else ():
-        handler.addFilter(_hide_secrets)
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()) if configured else ():
+        for handler in getattr(logger, "handlers", ()):
+            if not isinstance(handler.formatter, _HidingSecrets):
+                handler.setFormatter(_HidingSecrets(handler.formatter))
 
 
-def _hide_secrets(record: logging.LogRecord) -> bool:
-    record.msg, record.args = redact(record.getMessage()), None
-    if record.exc_info:
-        record.exc_text = redact(logging.Formatter().formatException(record.exc_info))
-    return True
+class _HidingSecrets(logging.Formatter):
+    """No filter, since `logging` would let a filter's error, as for a bad format, end the job."""
+
+    def __init__(self, inner: logging.Formatter | None) -> None:
+        super().__init__()
+        self._inner = inner or logging.Formatter()
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(self._inner.format(record))
 
 
 @contextmanager

@@ -137,6 +137,10 @@ class CommandConfig(Section):
     # The keys whose paths are another host's, so that `~` is not our home folder.
     remote_keys: ClassVar[tuple[str, ...]] = ()
 
+    def clash_with(self, other: Any) -> str | None:
+        """Why this job and another cannot be of one sweep, and the fix."""
+        return None
+
 
 class ConvertConfig(CommandConfig):
     source: Text

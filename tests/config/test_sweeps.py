@@ -10,7 +10,8 @@ import yaml
 
 from harness.commands import explain
 from harness.config.compose import for_each_job
-from harness.errors import Interrupted, OccupiedError
+from harness.config.job import JobConfig
+from harness.errors import ConfigError, Interrupted, OccupiedError
 from tests.support import run_harness
 
 
@@ -118,12 +119,16 @@ def test_hydras_variables_reach_the_config_and_the_job_and_no_further():
 class Chatty:
     def __getattr__(self, event):
         token = os.environ.get("HF_TOKEN")
+        logging.getLogger("mine").debug("%d", "a bad format must not end the job")
         return lambda **_: logging.getLogger("mine").debug("%s with %s", event, token)
 
 
-def test_hydras_logging_takes_a_callbacks_lines_and_hides_secrets(tmp_path):
+@pytest.mark.parametrize("own_handler", [False, True])
+def test_hydras_logging_takes_a_callbacks_lines_and_hides_secrets(tmp_path, own_handler):
     keys = ["hydra/job_logging=default", "hydra.verbose=mine", f"hydra.run.dir={tmp_path / 'o'}"]
     keys += [f"+hydra.callbacks.a._target_={__name__}.Chatty", f"log={tmp_path / 'a.log'}"]
+    keys += ["+hydra.job_logging.loggers.mine.handlers=[file]"] * own_handler
+    keys += ["hydra.job_logging.root.handlers=[]"] * own_handler
     done = run_harness(tmp_path, "explain", *keys, "+hydra.job.env_set.HF_TOKEN=pl4nted-Secr3t")
     assert "[DEBUG] - on_job_start with ***" in (tmp_path / "o/harness.log").read_text()
     assert "pl4nted" not in done.text
@@ -137,6 +142,13 @@ def test_a_pickled_job_runs_again_in_its_folder(command, tmp_path, keys):
     with pytest.warns(UserWarning, match="Experimental rerun"):
         code, text = command("explain", "--experimental-rerun", "o/0/.hydra/config.pickle")
     assert (code, '"a.log"' in (tmp_path / "o/0/result.json").read_text()) == (0, True), text
+
+
+def test_a_rerun_of_another_kind_of_file_is_refused(command, tmp_path):
+    (tmp_path / "config.yaml").write_text("output: o\n")
+    with pytest.warns(UserWarning, match="Experimental rerun"):
+        code, text = command("explain", "--experimental-rerun", "config.yaml")
+    assert (code, "config.pickle" in text) == (2, True), text
 
 
 def test_hydra_stores_the_config_without_its_secrets(command, tmp_path):
@@ -183,3 +195,25 @@ def test_interpolations_are_each_jobs_own_but_the_time_is_the_sweeps(tmp_path, m
 def test_a_run_has_one_time():
     [job] = jobs_of("log=o/${now:%f}", "hydra.run.dir=o/${now:%f}")
     assert job.log == job.output
+
+
+@pytest.mark.parametrize("shared", ["train.checkpoint_root=root", "hydra.sweep.subdir=all"])
+def test_no_job_takes_anothers_checkpoints_for_its_own(tmp_path, shared):
+    def count(*keys):
+        jobs, saving = [], ["recipe=dlrm", "train.checkpoint_every=5", "train.resume=auto"]
+        arguments = ["-m", f"output={tmp_path}", *saving, shared, *keys]
+        for_each_job("config", JobConfig, arguments, jobs.append)
+        return len(jobs)
+
+    with pytest.raises(ConfigError, match="Jobs 0 and 1") as refused:
+        count("train.lr=0.1,0.2")
+    assert count("train.lr=0.1,0.2", refused.value.message.split("'")[-2]) == 2
+    assert count("train.steps=5,10") == 2
+
+
+def test_a_sweep_keeps_names_that_look_like_numbers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    jobs = jobs_of("-m", "log=2024_01,1.10", "output=2024_02")
+    assert [job.log for job in jobs] == ["2024_01", "1.10"]
+    assert Path(jobs[1].output) == tmp_path / "2024_02/1"
+    assert jobs_of("log=${output}/a", "output=2024_02")[0].log == "2024_02/a"
