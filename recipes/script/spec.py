@@ -18,7 +18,7 @@ from harness.errors import WorkerError
 from harness.findings import Finding
 from harness.paths import CONF
 from harness.placement import Placement
-from recipes.script.entry import Source, find_module
+from recipes.script.entry import Source, find_module, is_valid_for
 
 _TRAIN_KEYS_THAT_APPLY = ("profile_from", "profile_steps")
 
@@ -66,7 +66,10 @@ class ScriptSpec(RecipeSpec):
 
     @property
     def file(self) -> Path:
-        found = self.module and find_module(self.module, as_program=not self.function)
+        return self._file_for(None)
+
+    def _file_for(self, python: str | None) -> Path:
+        found = self.module and find_module(self.module, not self.function, python)
         return found or Path(self.program).expanduser()
 
     @property
@@ -77,10 +80,12 @@ class ScriptSpec(RecipeSpec):
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
         from harness.preflight.script.judging import script_needs
 
-        return Needs() if self._problem(config) else script_needs(self.file, self.function)
+        file = self._file_for(_python(config))
+        return Needs() if self._problem(config, file) else script_needs(file, self.function)
 
     def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
-        if problem := self._problem(config) or self._torchrun_problem(config, placement):
+        file = self._file_for(_python(config))
+        if problem := self._problem(config, file) or self._torchrun_problem(config, placement):
             return [Finding("recipe.entry", "fail", problem[0], "No rank could start.", problem[1])]
         return [Finding("recipe.entry", "ok", self.entry)]
 
@@ -111,25 +116,27 @@ class ScriptSpec(RecipeSpec):
             return False
         return Source(self.file).required_arguments(self.function) <= 1
 
-    def _problem(self, config: JobConfig) -> tuple[str, str] | None:
+    def _problem(self, config: JobConfig, file: Path) -> tuple[str, str] | None:
         from harness.config.errors import suggest
 
         if "torch_xla" not in BACKENDS[config.runtime.backend].packages:
             return "a script calls torch_xla itself", "leave out runtime.backend=eager"
-        if self.module and not self.file.is_file():
+        if self.module and not file.is_file():
             return (
                 f"{self.module} is no file, and no module that can be run from {Path.cwd()}",
                 "run from the folder that holds its package, or set recipe.entry=path/to/file.py",
             )
         try:
-            source = Source(self.file)
+            source = Source(file)
         except OSError as error:
-            return f"{self.file}: {error.strerror}", "set recipe.entry=path/to/file.py"
+            return f"{file}: {error.strerror}", "set recipe.entry=path/to/file.py"
         except (SyntaxError, ValueError) as error:
-            return f"{self.file} is not valid Python: {error}", "mend that line"
+            if (python := _python(config)) and is_valid_for(python, file):
+                return None
+            return f"{file} is not valid Python: {error}", "mend that line"
         if self.function and not source.may_define(self.function):
             near = suggest(self.function, list(source.functions))
-            found = f"{self.file} has no {self.function}. {near}"
+            found = f"{file} has no {self.function}. {near}"
             return found.strip(), "name the function that the script gives to xmp.spawn"
         return None
 
@@ -141,6 +148,11 @@ class ScriptSpec(RecipeSpec):
             f"torchrun gives each rank a process, and here {threads} devices share one",
             "use runtime.devices=1, or leave out recipe.torchrun if the script can spawn",
         )
+
+
+def _python(config: JobConfig) -> str | None:
+    """The interpreter that will run the script, if it is not ours."""
+    return getattr(config, "python", None)
 
 
 def _unused_keys(config: JobConfig) -> list[str]:
