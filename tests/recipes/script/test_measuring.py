@@ -99,7 +99,10 @@ def test_a_restart_runs_it_again(jobs, training, tmp_path):
     assert (metrics["restarts"], metrics["steps"], metrics["losses"]) == (1, 8, LOSSES)
 
 
-def test_a_script_is_traced(jobs, training):
-    outcome = jobs.run(*training(), "train.profile_from=3", "train.profile_steps=2")
+def test_a_script_is_traced_wherever_it_goes(jobs, training, tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    script = training(f"{PRINTS}; os.chdir('{tmp_path}/elsewhere')")
+    outcome = jobs.run(*script, "train.profile_from=3", "train.profile_steps=2", output="run")
     assert outcome.losses == LOSSES
     assert len(list((outcome.output / "tensorboard").rglob("*.xplane.pb"))) == 1
