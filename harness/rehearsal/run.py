@@ -32,6 +32,8 @@ _GRACE_S = 10
 # Ranks agree on a stop within this many steps, which keeps them from the evaluation.
 _SPARE_STEPS = 4
 _MOST_CPU_DEVICES = 8
+# The programs of these steps may hold the set-up too.
+_WARMUP_STEPS = 2
 
 
 class RehearsalConfig(JobConfig):
@@ -71,7 +73,7 @@ def rehearse(config: RehearsalConfig, result: Result, launcher: Launcher | None 
                 job = replace(job, rehearsed_steps=config.steps, names_lines=bool(config.plan_for))
                 setup.supervisor.supervise(job, policy)
         finally:
-            advice = _conclude(config, job, policy.heard, result)
+            advice = _conclude(config, job, policy, result)
         if setup.supervisor.preempted:
             raise faults.preemption()
     if advice and config.strict:
@@ -83,12 +85,16 @@ class RehearsalPolicy(Policy):
     def __init__(self, supervisor: Supervisor, steps: int) -> None:
         super().__init__(supervisor)
         self.heard = events.Rehearsed(steps=0)
+        # The programs of each step after warm-up, as an ordered set.
+        self.kinds_of_step: dict[tuple[str, ...], None] = {}
         self._steps = steps
         self._done_at: float | None = None
 
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Rehearsed):
             self.heard = event
+            if event.steps > _WARMUP_STEPS:
+                self.kinds_of_step[tuple(event.programs)] = None
             if event.steps >= self._steps:
                 self._done_at = time.monotonic()
 
@@ -122,14 +128,17 @@ def _harmless(config: RehearsalConfig) -> RehearsalConfig:
 
 
 def _conclude(
-    config: RehearsalConfig, job: Job, heard: events.Rehearsed, result: Result
+    config: RehearsalConfig, job: Job, policy: RehearsalPolicy, result: Result
 ) -> list[Advice]:
     assert job.programs
-    programs = dumps.read(map(Path, heard.programs))
+    heard = policy.heard
+    # The last step may only evaluate, or accumulate gradients, so the largest stands for all.
+    steps = (dumps.read(map(Path, paths)) for paths in policy.kinds_of_step or [heard.programs])
+    programs = max(steps, key=lambda step: max(map(_bytes, step), default=0))
     if not heard.steps:
         # Without steps, as in a server, the largest program stands for one.
         everything = dumps.read(dumps.compiled(Path(job.programs)))
-        programs = sorted(everything, key=lambda one: one.memory.bytes if one.memory else 0)[-1:]
+        programs = sorted(everything, key=_bytes)[-1:]
     on_cpu = job.placement.device == "cpu"
     costs = dumps.costs(programs)
     result.metrics |= {
@@ -157,6 +166,10 @@ def _conclude(
             "for, so a habit may have been missed."
         )
     return advice
+
+
+def _bytes(program: dumps.Program) -> int:
+    return program.memory.bytes if program.memory else 0
 
 
 def _plan(

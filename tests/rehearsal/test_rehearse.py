@@ -52,6 +52,17 @@ def test_a_script_that_fails_keeps_its_advice(jobs, tmp_path):
     assert [piece["id"] for piece in done.result["advice"]] == ["host_read"]
 
 
+def test_the_largest_step_is_reported_though_a_smaller_one_comes_last(jobs, tmp_path):
+    (script := tmp_path / "phases.py").write_text(
+        "import torch, torch_xla\n"
+        "for rows in (1000, 1000, 1000, 10, 10):\n"
+        "    doubled = torch.ones(rows, 100).to(torch_xla.device()) * 2\n"
+        "    torch_xla.sync()\n"
+    )
+    done = jobs.rehearse("recipe=script", f"recipe.entry='{script}'", "steps=5")
+    assert done.metrics["program_bytes"] >= 400_000
+
+
 @pytest.mark.parametrize("how", [[], [*devices(2), *LAZY], [*devices(2), *SPMD]], ids=str)
 def test_a_recipe_gets_no_advice_and_saves_nothing(jobs, how):
     done = jobs.rehearse(*TINY_DLRM, *how, "train.checkpoint_every=1", "steps=6")
