@@ -125,7 +125,10 @@ def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdic
         else:
             yield name, "improved", f"Down from {before} to {after}. {NEW_BASELINE}"
     if theirs.cpu_fallbacks is not None and ours.cpu_fallbacks is not None:
-        yield "cpu_fallbacks", *_fallbacks(set(theirs.cpu_fallbacks), set(ours.cpu_fallbacks))
+        # The first release listed a script's every `.item()`.
+        reads = {"aten::_local_scalar_dense"} if "recipe.entry" in ours.conditions else set()
+        listed = (set(side) - reads for side in (theirs.cpu_fallbacks, ours.cpu_fallbacks))
+        yield "cpu_fallbacks", *_fallbacks(*listed)
     if theirs.greedy_tokens is not None:
         if ours.greedy_tokens == theirs.greedy_tokens:
             yield "greedy_tokens", "passed", "The same tokens."

@@ -142,6 +142,13 @@ def test_a_script_is_the_same_in_another_checkout():
     assert verdicts(old, other) == {"baseline": "not comparable"}
 
 
+def test_the_reads_that_a_released_baseline_lists_for_a_script_are_no_gain():
+    script = {"recipe.entry": "train.py"}
+    released = case(conditions=script, cpu_fallbacks=["aten::_local_scalar_dense"])
+    now = case(conditions=script, cpu_fallbacks=[])
+    assert verdicts(released, now) == {"cpu_fallbacks": "passed"}
+
+
 def test_a_baseline_without_losses_judges_what_it_has():
     counts = {"graphs": 3}
     assert verdicts(case(counts=counts), case(counts=counts, losses=[1])) == {"graphs": "passed"}
