@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.language_models import pythia_folder
+from tests.language_models import pythia_folder, write_model
 from tests.servers import command
 from tests.support import eventually, run_harness
+from tests.tokenizer_files import TEMPLATE, write_like_llama2
 
 TINY = ("recipe.model=null", "recipe.slots=4", "recipe.prefill_chunk=32")
 LONG = {"max_tokens": 110, "ignore_eos": True}
@@ -65,6 +66,27 @@ def test_kills_and_a_hang_change_no_reply_and_sigterm_drains(tmp_path):
     assert metrics["compiles_after_warmup"] == 0
     assert metrics["latency_p50_ms"] > metrics["first_token_p50_ms"] > 0
     assert all(cause in done.text for cause in ("SIGKILL", "SIGSEGV", "watchdog.step_s"))
+
+
+def test_a_llamas_chat_goes_on_after_a_kill(tmp_path):
+    write_model(folder := tmp_path / "llama", "llama")
+    write_like_llama2(folder, chat_template=TEMPLATE)
+    keys = (f"recipe.model='{folder}'", "runtime.backend=eager", "recipe.quantize=int8")
+    body = {"messages": [{"role": "user", "content": "the capital of France is " * 4}], "seed": 1}
+    body |= {"n": 2, "stream": True, "max_tokens": 60, "ignore_eos": True, "frequency_penalty": 1}
+    with command(tmp_path / "run", *keys) as server:
+
+        def texts(kill_at=None):
+            made = ["", ""]
+            for number, event in enumerate(server.stream("/v1/chat/completions", **body)):
+                if number == kill_at:
+                    server.engine().kill()
+                for choice in event["choices"] if event != "[DONE]" else ():
+                    made[choice["index"]] += choice["delta"]["content"]
+            return made
+
+        assert texts() == texts(kill_at=4)
+        server.wait_for("The engine is back")
 
 
 def test_past_the_budget_waiting_requests_get_an_error_and_the_exit_code_is_4(tmp_path):
