@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 class RunResult(NamedTuple):
     exit_code: int
     metrics: dict[str, Any]
-    # Its result.json. A command that does not get past its config has none.
+    # Its result.json. A command that does not get past its config, or refuses its folder, has none.
     path: Path | None
 
 

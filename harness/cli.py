@@ -86,8 +86,9 @@ def _run_jobs(name: str, arguments: list[str], result_note: str, started: float)
         if number := received():
             raise Signalled(number)
         results.append(_execute(name, command, config, started))
-        if result_note and results[-1].path.is_file():
-            Path(result_note).write_bytes(bytes(results[-1].path.absolute()))
+        if result_note:
+            last = results[-1]
+            Path(result_note).write_bytes(bytes(last.path.absolute()) if last.written else b"")
         started = time.monotonic()
         if results[-1].exit_code > 128:
             raise Signalled(results[-1].exit_code - 128)

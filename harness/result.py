@@ -59,6 +59,8 @@ class Result:
     started: float = field(default_factory=time.monotonic)
     # Where the result that was in the folder is now.
     earlier: Path | None = field(default=None, init=False)
+    # Otherwise the file at `path` is another command's, if there is one.
+    written: bool = field(default=False, init=False)
     _found: set[str] = field(default_factory=set, init=False)
     _host_index: int = field(default=0, init=False)
     _lock: IO[str] | None = field(default=None, init=False)
@@ -120,6 +122,7 @@ class Result:
                 if not self._lock:
                     self.claim(self._host_index)
                 self._write()
+                self.written = True
         except ConfigError as error:
             if self.failure and self.failure.message != error.message:
                 self.failure.message += f"\nNo result was written. {error.message}"

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import harness
+from harness.result import Result
 
 
 def test_the_import_loads_no_library_and_report_does_nothing():
@@ -49,3 +50,14 @@ def test_a_thread_runs_a_script_in_another_environment(tmp_path, monkeypatch, ca
     assert done.path.is_relative_to(tmp_path / "outputs")
     assert "added:\n" in out
     assert sorted(site.glob("[!_]*")) == before
+
+
+def test_a_refused_folder_does_not_lend_its_earlier_result(tmp_path):
+    (tmp_path / "a.log").write_text("nothing\n")
+    other = Result("run", tmp_path / "o", {})
+    other.open()
+    other.claim()
+    other.path.write_text('{"metrics": {"auc": 1}}')
+    done = harness.run("explain", f"log={tmp_path / 'a.log'}", f"output={tmp_path / 'o'}")
+    other.close()
+    assert done == (2, {}, None)
