@@ -57,6 +57,15 @@ def judge(machine):
         (XM + "if __name__ == '__main__': pass\nelse: xm.get_ordinal()", "warn", "train.py:3"),
         (XM + "def unused():\n  xm.get_ordinal()", "warn", "if it runs that line"),
         (XM + "if input():\n  xm.get_ordinal()", "warn", "train.py:3"),
+        (XM + "def f(): xm.get_ordinal()\ndef f(): pass\nf()", "warn", "train.py:2"),
+        (XM + "class M:\n def forward(s): xm.get_ordinal()\nclass M: pass\nM()", "warn", "py:3"),
+        (XM + "assert input(), xm.get_ordinal()", "warn", "train.py:2"),
+        (XM + "[xm.get_ordinal() for c in input() if c]", "warn", "train.py:2"),
+        (XM + "for c in 'a': break\nelse: xm.get_ordinal()", "warn", "train.py:3"),
+        (XM + "if input(): raise SystemExit\nxm.get_ordinal()", "warn", "train.py:3"),
+        (XM + "if input(): quit(0)\nxm.get_ordinal()", "warn", "train.py:3"),
+        (XM + "if input(): exit('usage')\nxm.get_ordinal()", "fail", "train.py:3"),
+        (XM + "if xm.get_ordinal() and input(): pass", "fail", "train.py:2"),
         ("from torch.utils.checkpoint import checkpoint as c\nc(print)", "warn", "torch_xla.utils"),
         ("import not_a_package", "warn", "imports not_a_package, which is not installed"),
     ],
@@ -75,6 +84,9 @@ def test_a_line_that_would_fail_is_named(judge, source, status, words):
         "try:\n  import torch_xla.experimental.pjrt\nexcept ImportError:\n  pass",
         "import typing\nif typing.TYPE_CHECKING:\n  import torch_xla.absent",
         XM + "n = xm.get_ordinal() if hasattr(xm, 'get_ordinal') else 0",
+        XM + "n = hasattr(xm, 'get_ordinal') and xm.get_ordinal()",
+        "from torch_xla.utils.checkpoint import checkpoint as c\n"
+        "try: c(print, use_reentrant=False)\nexcept ValueError: c(print)",
         XM + "xm.get_ordinal = lambda: 0\nxm.get_ordinal()",
         XM + "def f(xm):\n  return xm.anything\nf(1)",
         SPAWN + "xmp.spawn(print, nprocs=None), xmp.spawn(print, nprocs=1)",
@@ -115,8 +127,22 @@ def test_its_own_modules_are_read_too(judge):
 
 def test_a_call_is_followed_into_its_own_module(judge):
     lib = XM + "def f(): xm.get_ordinal()"
-    for source in ("import lib\nlib.f()", "from lib import f\nf()"):
+    for source in ("import lib\nlib.f()", "from lib import f as g\ng()", "from lib import *\nf()"):
         assert judge(source, lib=lib).problems == {"recipe.imports": "fail"}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import old\ntrain = print\ntrain()",
+        "import old, new\nnew.net.train()",
+        "import old\nfrom new import fit as train\ntrain()",
+        XM + "import new\ndef fit(): xm.get_ordinal()\nnew.fit()",
+    ],
+)
+def test_a_call_is_not_taken_for_another_function_of_its_name(judge, source):
+    modules = {"old": XM + "def train(): xm.get_ordinal()", "new": "net = 1\ndef fit(): pass"}
+    assert judge(source, **modules).problems == {"recipe.imports": "warn"}
 
 
 def test_its_own_module_may_stand_in_for_a_missing_one(judge):

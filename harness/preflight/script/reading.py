@@ -3,7 +3,7 @@
 import ast
 import re
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -13,19 +13,20 @@ _MOST_MODULES = 200
 _LARGEST_MODULE = 2 << 20
 # A script may well run from inside a checkout of one of these.
 _NEVER_OWN = ("torch", "torch_xla", "harness")
-# What a missing module, name or keyword raises.
+# What a missing module, name or keyword raises, or a rejected value.
 _CAUGHT = {
-    *("ImportError", "ModuleNotFoundError", "AttributeError", "TypeError"),
+    *("ImportError", "ModuleNotFoundError", "AttributeError", "TypeError", "ValueError"),
     *("Exception", "BaseException"),
 }
 # They call the function that is their first argument.
 _LAUNCHERS = ("spawn", "launch", "notebook_launcher")
-# In place of a full name, for an import of one of the script's own modules.
+# Starts the full name of what is imported from one of the script's own modules.
 _OWN = "<own>"
 # A test of what is installed.
 _FEATURE_TEST = re.compile(r"(?i)hasattr|getattr|version|find_spec|TYPE_CHECKING")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_BRANCHES = (ast.If, ast.IfExp, ast.Match, ast.BoolOp, ast.Lambda)
+_BRANCHES = (ast.If, ast.IfExp, ast.Match, ast.BoolOp, ast.Lambda, ast.Assert)
+_EXITS = ("exit", "_exit", "quit", "SystemExit")
 
 
 class Reach(IntEnum):
@@ -115,7 +116,7 @@ def read_script(entry: Path, function: str | None = None) -> Script:
 def _sure_scopes(
     modules: Iterable["_Module"], entry: Path, function: str | None
 ) -> set[tuple[Path, str]]:
-    """The top levels and functions that the job is sure to run. Functions go by name alone."""
+    """The top levels and functions that the job is sure to run."""
     by_file = {module.path.resolve(): module for module in modules}
     defined = defaultdict(list)
     for path, module in by_file.items():
@@ -133,9 +134,15 @@ def _sure_scopes(
             if use.scope == scope and use.reach == Reach.SURE and not use.guarded
         ]
         for name in module.mentions[scope]:
-            here = [found for found in defined[name] if found[0] == path]
+            *owners, last = name.split(".")
+            # A package may offer a function of any module inside it.
+            meant = [
+                (file, last)
+                for file, _ in defined[last]
+                if (owners[-1] in file.with_suffix("").parts if owners else file == path)
+            ]
             # Of several functions of one name, none is sure.
-            reached += here or defined[name] * (len(defined[name]) == 1)
+            reached += meant * (len(meant) == 1)
         queue += [found for found in dict.fromkeys(reached) if found not in sure]
         sure.update(reached)
     return sure
@@ -154,7 +161,7 @@ class _Module:
     _aliases: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
     def read(self, tree: ast.Module) -> None:
-        nodes = list(self._walk(tree))
+        nodes = _doubting_namesakes(list(self._walk(tree)))
         for node, where in nodes:
             if isinstance(node, ast.Import | ast.ImportFrom):
                 self._note_import(node, replace(where, line=node.lineno, imported=True))
@@ -182,8 +189,14 @@ class _Module:
         launched = call.args[:1] if _last_name(call.func) in _LAUNCHERS else []
         for node in (call.func, *launched):
             name = self._full_name(node)
-            if name.startswith(_OWN) if name else isinstance(node, ast.Name):
-                yield _last_name(node)
+            if name and name.startswith(_OWN):
+                yield name
+            elif not name and isinstance(node, ast.Name):
+                if node.id in self.mentions:
+                    yield node.id
+                else:
+                    starred = self._aliases.get("*", ())
+                    yield from (f"{one}.{node.id}" for one in starred if one.startswith(_OWN))
 
     def _patched_by(self, node: ast.AST) -> Iterator[str]:
         match node:
@@ -210,6 +223,8 @@ class _Module:
                 here = replace(where, reach=Reach.MAYBE, guarded=where.guarded or _catches([child]))
             elif isinstance(child, ast.stmt) and _shields(node, child):
                 here = replace(where, guarded=True)
+            elif _loop_may_skip(node, child):
+                here = replace(where, reach=Reach.MAYBE)
             if isinstance(child, _FUNCTIONS):
                 here = replace(here, scope=_scope_of(child, node))
                 self.mentions.setdefault(here.scope, set())
@@ -219,6 +234,8 @@ class _Module:
                 where = _depending_on(getattr(child, "test", None), where)
 
     def _in_branch(self, branch: ast.AST, child: ast.AST, where: Use) -> Use:
+        if isinstance(branch, ast.BoolOp):
+            return where if child is branch.values[0] else _depending_on(branch, where)
         test = getattr(branch, "test", None)
         in_main_block = (
             self.is_main
@@ -245,7 +262,7 @@ class _Module:
             own = _own_files(roots, use.name)
             self.own_imports += [(file, use) for file in own]
             if own or (isinstance(node, ast.ImportFrom) and node.level):
-                self._aliases[bound].add(_OWN)
+                self._aliases[bound].add(f"{_OWN}.{target}")
             else:
                 self.uses.append(use)
                 self._aliases[bound].add(target)
@@ -294,12 +311,44 @@ def _may_leave(statement: ast.stmt) -> bool:
                 return True
             case ast.Break() | ast.Continue() if not in_loop:
                 return True
-            case ast.Expr(ast.Call(called)) if _last_name(called) == "exit":
-                return True
+            case ast.Expr(ast.Call() as ending) | ast.Raise(ast.expr() as ending):
+                if _may_exit_well(ending):
+                    return True
         if not isinstance(node, (*_FUNCTIONS, ast.expr)):
             inside = in_loop or isinstance(node, ast.For | ast.While)
             queue += [(child, inside) for child in ast.iter_child_nodes(node)]
     return False
+
+
+def _may_exit_well(ending: ast.expr) -> bool:
+    """A message or a code other than 0 is the end of a job that has failed anyway."""
+    match getattr(ending, "args", None):
+        case [ast.JoinedStr()]:
+            return False
+        case [ast.Constant(code)] if code:
+            return False
+    return _last_name(getattr(ending, "func", ending)) in _EXITS
+
+
+def _loop_may_skip(node: ast.AST, child: ast.AST) -> bool:
+    if isinstance(node, ast.For | ast.While):
+        return child in node.orelse
+    filtered = any(one.ifs for one in getattr(node, "generators", ()))
+    return filtered and not isinstance(child, ast.comprehension)
+
+
+def _doubting_namesakes(nodes: list[tuple[ast.AST, Use]]) -> list[tuple[ast.AST, Use]]:
+    """A call may mean either definition of a name, as in a notebook that was exported."""
+    definitions = Counter(
+        node.name
+        for node, where in nodes
+        if isinstance(node, ast.ClassDef)
+        or (isinstance(node, _FUNCTIONS) and node.name == where.scope)
+    )
+    return [
+        (node, replace(where, reach=Reach.MAYBE) if definitions[where.scope] > 1 else where)
+        for node, where in nodes
+    ]
 
 
 def _catches(handlers: list[ast.ExceptHandler]) -> bool:
