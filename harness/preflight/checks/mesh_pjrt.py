@@ -30,7 +30,8 @@ def inherited(case: CheckCase) -> Findings:
     """No variable that xmp.spawn gives each worker is already set to something that cannot suit
     them all. The harness leaves such a variable out of its own workers' environment, so only
     `doctor` warns. It fails if that variable is also the only source of the topology."""
-    if case.on_xrt:
+    # Another stack does not call xmp.spawn, and may need these as its image set them.
+    if case.on_xrt or case.judges_other_stack:
         return
     facts = replace(case.facts, env=case.env | case.dropped)
     placed = case.on_tpu and bool(facts.chips)

@@ -146,7 +146,7 @@ def _xrt_selection(case: CheckCase) -> Findings:
 def pjrt_device(case: CheckCase) -> Findings:
     """`PJRT_DEVICE` is a value that this release knows, in capitals, and not empty."""
     build, value, ours = case.facts.build, case.env.get("PJRT_DEVICE"), case.facts.python.is_ours
-    if case.on_xrt:
+    if case.on_xrt or case.judges_other_stack:
         return
     # The launcher overwrites the variable, so a bad one stops only what it has to choose.
     decides = case.imports("torch_xla") and (case.config.runtime.device == "auto" or not ours)

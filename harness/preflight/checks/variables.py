@@ -64,7 +64,8 @@ def _is_on(case: CheckCase, name: str) -> bool:
 def variables(case: CheckCase) -> Findings:
     """No variable has a value that this release crashes on or reads as its opposite, is ignored
     by it, or is a near miss of one that it reads."""
-    yield from _misread(case)
+    if not case.judges_other_stack:
+        yield from _misread(case)
     yield from _ignored(case)
     yield from _harmful(case)
     yield ok("no variable is rejected, ignored or misread")
@@ -224,6 +225,8 @@ def flags(case: CheckCase) -> Findings:
 @check("runtime.spmd")
 def spmd(case: CheckCase) -> Findings:
     """`XLA_USE_SPMD` and `XLA_AUTO_SPMD` agree with `runtime.mode`, and the release has SPMD."""
+    if case.judges_other_stack:
+        return
     mode = case.config.runtime.mode
     switches = [name for name in ("XLA_USE_SPMD", "XLA_AUTO_SPMD") if _is_on(case, name)]
     if mode == "replicas" and switches:

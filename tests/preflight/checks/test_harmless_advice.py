@@ -48,6 +48,14 @@ def test_another_stack_is_held_to_its_own_pins(machine, packages, slice, check, 
     assert verdict.problems[check] == status and words in verdict.text(check)
 
 
+def test_another_stack_is_not_held_to_torch_xlas_variables(machine):
+    machine.gke_pod("v6e-8")
+    machine.install(JAX)
+    machine.variables({"TPU_PROCESS_ADDRESSES": "local", "XLA_USE_SPMD": "1"})
+    machine.variables({"PJRT_DEVICE": "tpu", "PT_XLA_DEBUG": "true"})
+    assert machine.examine().problems == {"versions.torch": "warn"}
+
+
 def test_doctor_passes_a_healthy_torchtpu_host_without_a_probe(machine):
     machine.gke_pod("v6e-8")
     machine.install(TORCH_TPU)
