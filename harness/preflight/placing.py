@@ -1,6 +1,7 @@
 """Where a job would run. There is always an answer; the checks say whether it can work."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -19,9 +20,9 @@ SLICE_BUILDER_PORT = 8471
 ConfigT = TypeVar("ConfigT", bound=JobConfig)
 
 
-def with_exported_spmd(config: ConfigT) -> ConfigT:
+def with_exported_spmd(config: ConfigT, env: Mapping[str, str] = os.environ) -> ConfigT:
     """Under Python, `XLA_USE_SPMD` puts a script in SPMD mode, so it needs no key here either."""
-    if not (config.recipe and config.recipe.launch and is_on(os.environ.get("XLA_USE_SPMD"))):
+    if not (config.recipe and config.recipe.launch and is_on(env.get("XLA_USE_SPMD"))):
         return config
     return config.model_copy(update={"runtime": config.runtime.model_copy(update={"mode": "spmd"})})
 

@@ -80,6 +80,7 @@ def test_the_real_command_gives_the_same_findings_and_stores_no_secret(machine):
     machine.install({"mine": ["1", "absent @ https://127.0.0.1/hush4/a.whl ; os_name == 'posix'"]})
     names = ("DATABASE", "TPU_NAME", "XRT_OTHER", "MEGASCALE_OTHER", "PJRT_DEVICES", "no_proxy")
     machine.variables(dict.fromkeys(names, "hush5") | {"http_proxy": "http://hush6@127.0.0.1:1"})
+    machine.variables({"XLA_USE_SPMD": "1"})
     machine.variables({"HF_TOKEN": "hush7hush7", "LIBTPU_INIT_ARGS": "--a=hush7hush7 --b=\udcff"})
     service = f"redis://hush8:hush9@127.0.0.1:{machine.closed_port()}/hush0"
     script = write(machine.folder / "train.py", "import jax")

@@ -17,7 +17,10 @@ from harness.pod.rollcall.messages import MESSAGE_BYTES, Facts
 from harness.redact import redact_json
 
 JOB_VARIABLE = "HARNESS_JOB_ID"
-MAY_DIFFER = ("output", "preflight.sysroot", "preflight.roll_call_s", "python", "write_pins")
+MAY_DIFFER = (
+    *("output", "preflight.sysroot", "preflight.roll_call_s"),
+    *("python", "write_pins", "capture"),
+)
 _SHOWN_VALUE = 120
 _SHOWN_FAILURE = 4000
 

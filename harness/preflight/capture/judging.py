@@ -11,12 +11,13 @@ from harness.preflight.facts.host import Claims, Facts
 from harness.preflight.facts.packages import Installed
 from harness.preflight.facts.processes import Holders
 from harness.preflight.facts.services import Service, parse_services
-from harness.preflight.placing import place
+from harness.preflight.placing import place, with_exported_spmd
 from harness.preflight.static import Examination, judge
 from harness.preflight.xrt import parse_xrt
 
 
 def examine_capture(config: JobConfig, capture: Capture) -> Examination:
+    config = with_exported_spmd(config, capture.env)
     facts, stored, recipe = _facts(capture), capture.recipe, config.recipe
     is_same_job = stored is not None and stored.digest == job_digest(config)
     placement = place(config, facts)

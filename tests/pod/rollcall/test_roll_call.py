@@ -4,9 +4,13 @@ import time
 
 import pytest
 
+from harness.commands.doctor import Config
+from harness.config.compose import compose
 from harness.config.job import RecipeSpec
 from harness.errors import PreflightError
+from harness.placement import Placement
 from harness.pod.rollcall import member, ports
+from harness.pod.rollcall.profile import make_profile
 from tests.pod.rollcall.pods import ENVIRONMENT, Pod, common_error, statuses
 from tests.support import eventually
 
@@ -111,6 +115,15 @@ def test_some_keys_and_the_mesh_ports_may_differ():
             ),
         ]
         assert [statuses(future.result()) for future in futures] == [ALL_OK] * 3
+
+
+def test_each_host_may_write_its_own_capture_and_pins():
+    def digests(name):
+        keys = ["output=x", f"capture={name}", f"write_pins={name}.txt"]
+        placement = Placement(device="cpu", reason="a test", devices=1, processes=1)
+        return make_profile(compose("doctor", Config, keys), placement, {}, None).digests
+
+    assert digests("a") == digests("b")
 
 
 def test_no_mesh_ports_is_a_skip():
