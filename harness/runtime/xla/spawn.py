@@ -29,7 +29,8 @@ _arrived: "WorkerProcess"
 def spawn(ranks: Ranks) -> None:
     recipe, placement = ranks.job.config.recipe, ranks.job.placement
     is_script = "script" if recipe and recipe.launch else ""
-    if lack := private.lack("any", ranks.job.config.runtime.mode, is_script):
+    names_lines = "rehearse" if ranks.job.names_lines else ""
+    if lack := private.lack("any", ranks.job.config.runtime.mode, is_script, names_lines):
         raise WorkerError(f"{lack}, which this job needs. Install torch-xla 2.8 or 2.9.")
     if placement.device == "cpu":
         os.environ["CPU_NUM_DEVICES"] = str(placement.devices)
