@@ -134,7 +134,7 @@ def _within_loop(again: Tensor, values: Tensor) -> Tensor:
 
 
 def _sample(**given: Tensor) -> Tensors:
-    """The best of the kept scores after Gumbel noise, which is a draw from their softmax."""
+    """Draw from the softmax: the largest share over exponential noise wins, as with Gumbel's."""
     tied = {name: _within_loop(given["again"], given[name]) for name in ("logits", "seat", "key")}
     given = given | tied
     scores, coldness = _adjust(given), given["coldness"]
@@ -151,11 +151,11 @@ def _sample(**given: Tensor) -> Tensors:
 
     kept = gaps <= torch.where(coldness > 0, widest, 0)
     shares = torch.where(kept, (-gaps * coldness).exp(), 0)
-    noise = torch.where(coldness > 0, _gumbel(_ids(scores), given["key"], given["salt"]), 0)
+    noise = torch.where(coldness > 0, _exponential(_ids(scores), given["key"], given["salt"]), 1)
     fixed = {
         "gaps": gaps,
         "shares": shares,
-        "noisy": torch.where(kept, noise - gaps * coldness, -torch.inf),
+        "noisy": shares / noise,
         "enough": torch.where(
             given["top_p"] < 1, given["top_p"] * shares.sum(1, keepdim=True), torch.inf
         ),
@@ -214,12 +214,12 @@ def _draw_within_top_p(
     }
 
 
-def _gumbel(ids: Tensor, key: Tensor, salt: Tensor) -> Tensor:
+def _exponential(ids: Tensor, key: Tensor, salt: Tensor) -> Tensor:
     """Each id has its own noise, so rounding changes a draw only if the best two nearly tie."""
     bits = _shifted(_scramble(_scramble(ids + key) ^ salt), 1)
     # The winners have a uniform near 0, where floats are dense.
     uniform = (bits.float() + 0.5) * (2.0**-31 - 2.0**-53)
-    return -(-(-uniform).log1p()).log()
+    return -(-uniform).log1p()
 
 
 def _scramble(bits: Tensor) -> Tensor:
