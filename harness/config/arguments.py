@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 _ASSIGNMENT = re.compile(r"([+~]{0,2}[\w.@/-]+)=(.*)", re.DOTALL)
@@ -32,11 +32,29 @@ def typed_text(arguments: list[str], key: str, value: Any) -> str | None:
     """What was typed for `key`, if Hydra made another `value` of it: `2024_01` becomes 202401."""
     for assignment in filter(None, map(_ASSIGNMENT.fullmatch, reversed(arguments))):
         if assignment[1].lstrip("+") == key:
-            # Each is one job's of a sweep. By repr, because `nan` does not equal itself.
-            same = (t for t in _split(assignment[2]) if repr(_read(_element(t))) == repr(value))
-            typed = next(same, str(value)).strip()
-            return typed if typed != str(value) else None
+            typed = assignment[2].strip()
+            # By repr, because `nan` does not equal itself.
+            same = repr(_read(_elements(typed))) == repr(value)
+            return typed if same and typed != str(value) else None
     return None
+
+
+def typed_items(arguments: list[str], key: str, values: list[Any]) -> list[Any]:
+    """The list of `key`, with each number as the text that was typed: 2.10 is not 2.1."""
+    typed = typed_text(arguments, key, values)
+    if not typed or len(items := _split(typed[1:-1])) != len(values):
+        return values
+    pairs = zip(items, values, strict=True)
+    return [item.strip() if type(value) in (int, float) else value for item, value in pairs]
+
+
+def typed_choices(sweep: Override) -> list[str]:
+    """One argument for each value of a swept key, spelled as it was typed."""
+    choices = list(sweep.sweep_string_iterator())
+    typed = _split(sweep.get_value_string())
+    if sweep.value_type == ValueType.SIMPLE_CHOICE_SWEEP and len(typed) == len(choices):
+        choices = [text.strip() for text in typed]
+    return [f"{sweep.get_key_element()}={choice}" for choice in choices]
 
 
 def _read(text: str) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import combinations
+from itertools import combinations, zip_longest
 from typing import Any, TypeVar
 
 import hydra
@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from harness.config.arguments import respelled, typed_text
+from harness.config.arguments import respelled, typed_items, typed_text
 from harness.config.errors import explain_composition, explain_validation
 from harness.config.fields import entries
 from harness.config.front import compose_jobs
@@ -50,8 +50,13 @@ def for_each_job(
         raise ConfigError(explain_composition(error)) from error
     for keys in composition.jobs if trailing else ():
         _append(keys, schema.trailing_key or "", trailing)
-    jobs = [validate(schema, _as_meant(schema, keys, arguments)) for keys in composition.jobs]
-    for (first, one), (second, other) in combinations(enumerate(jobs), 2):
+    jobs = [
+        validate(schema, _as_meant(schema, keys, [*arguments, *(own or ())]))
+        for keys, own in zip_longest(composition.jobs, composition.swept)
+    ]
+    # `doctor` and `rehearse` take the keys of a run, and save no checkpoint.
+    saving = jobs if config_name == "run" else []
+    for (first, one), (second, other) in combinations(enumerate(saving), 2):
         if clash := one.clash_with(other):
             raise ConfigError(f"Jobs {first} and {second} of this sweep clash: {clash}.")
     if composition.swept and on_sweep:
@@ -83,6 +88,9 @@ def _as_meant(schema: type[CommandConfig], keys: Any, arguments: list[str]) -> A
         value = entry.value
         if type(value) in (int, float, dict) or (type(value) is list and list not in entry.types):
             value = typed_text(arguments, entry.key, value) or value
+        # Released baselines have a script's `1e-3` as 0.001, and are compared by it.
+        elif type(value) is list and entry.key != "recipe.args":
+            value = typed_items(arguments, entry.key, value)
         if not (entry.is_secret or entry.key.startswith(_KEPT_AS_TYPED + schema.remote_keys)):
             value = list(map(_expanded, value)) if isinstance(value, list) else _expanded(value)
         entry.section[entry.name] = value

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,7 +28,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.config.arguments import respelled
+from harness.config.arguments import respelled, typed_choices
 from harness.config.fields import entries
 from harness.config.hooks import Composed, Hooks, job_records, task_overrides, without_hydra
 from harness.console import relay, warn
@@ -40,7 +41,7 @@ from harness.redact import MASK, learn, redact_json
 class Composition:
     # The keys of each job, resolved.
     jobs: list[dict[str, Any]] = field(default_factory=list)
-    # Of a sweep: each job's own arguments.
+    # Of a sweep: each job's own arguments, as they were typed.
     swept: list[list[str]] = field(default_factory=list)
     hooks: Hooks | None = None
 
@@ -143,7 +144,10 @@ class _Front(Hydra):
         [jobs] = BasicSweeper.split_arguments(parsed, None)
         if not jobs:
             raise ConfigError("This sweep has no job: one of its keys has no values to take.")
-        swept = {override.get_key_element() for override in parsed if override.is_sweep_override()}
+        # As in the sweeper, a key's last override counts, and the last key changes fastest.
+        by_key = {override.get_key_element(): override for override in parsed}
+        choices = [typed_choices(one) for one in by_key.values() if one.is_sweep_override()]
+        self.composition.swept = list(map(list, product(*choices)))
         composed = []
         for number, job in enumerate(jobs):
             config = self.config_loader.load_sweep_config(whole, list(job))
@@ -156,7 +160,6 @@ class _Front(Hydra):
             composed.append(self._add_job(config, _absolute(f"{sweep.dir}/{sweep.subdir}")))
             # `${now:...}` is cached, and so is one time for all jobs.
             OmegaConf.copy_cache(config, whole)
-            self.composition.swept.append([one for one in job if one.partition("=")[0] in swept])
         records = {record: OmegaConf.to_yaml(self._hidden(copy.deepcopy(whole)))}
         hooks = Hooks(Callbacks(whole), config_name, composed, Composed(whole, records))
         self.composition.hooks = hooks

@@ -138,6 +138,9 @@ class JobConfig(CommandConfig):
         root = self._saves_in()
         if not root or root != other._saves_in():
             return None
+        # A job that names its step starts from there, whatever has been saved since.
+        if Path(other.train.resume or "").name.startswith("step-"):
+            return None
         # Jobs that differ only in where they start and end are stages of one training.
         stage: Any = {"output": True, "train": {"steps", "epochs", "stop_at", "resume"}}
         if self.model_dump(exclude=stage) == other.model_dump(exclude=stage):

@@ -138,7 +138,7 @@ class CommandConfig(Section):
     remote_keys: ClassVar[tuple[str, ...]] = ()
 
     def clash_with(self, other: Any) -> str | None:
-        """Why this job and another cannot be of one sweep, and the fix."""
+        """Why this job and a later one cannot be of one sweep, and the fix."""
         return None
 
 

@@ -8,9 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness.commands import explain
+from harness.commands import doctor, explain, run
 from harness.config.compose import for_each_job
-from harness.config.job import JobConfig
 from harness.errors import ConfigError, Interrupted, OccupiedError
 from tests.support import run_harness
 
@@ -199,21 +198,33 @@ def test_a_run_has_one_time():
 
 @pytest.mark.parametrize("shared", ["train.checkpoint_root=root", "hydra.sweep.subdir=all"])
 def test_no_job_takes_anothers_checkpoints_for_its_own(tmp_path, shared):
-    def count(*keys):
+    def count(*keys, name="run", command=run):
         jobs, saving = [], ["recipe=dlrm", "train.checkpoint_every=5", "train.resume=auto"]
         arguments = ["-m", f"output={tmp_path}", *saving, shared, *keys]
-        for_each_job("config", JobConfig, arguments, jobs.append)
+        for_each_job(name, command.Config, arguments, jobs.append)
         return len(jobs)
 
     with pytest.raises(ConfigError, match="Jobs 0 and 1") as refused:
         count("train.lr=0.1,0.2")
     assert count("train.lr=0.1,0.2", refused.value.message.split("'")[-2]) == 2
     assert count("train.steps=5,10") == 2
+    assert count("train.lr=0.1,0.2", "train.resume=root/checkpoints/step-00000005") == 2
+    assert count("runtime.devices=1,2", name="doctor", command=doctor) == 2
 
 
 def test_a_sweep_keeps_names_that_look_like_numbers(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    jobs = jobs_of("-m", "log=2024_01,1.10", "output=2024_02")
-    assert [job.log for job in jobs] == ["2024_01", "1.10"]
+    jobs = jobs_of("-m", "log=2024_01,1.10,1.1", "output=2024_02")
+    assert [job.log for job in jobs] == ["2024_01", "1.10", "1.1"]
     assert Path(jobs[1].output) == tmp_path / "2024_02/1"
     assert jobs_of("log=${output}/a", "output=2024_02")[0].log == "2024_02/a"
+
+
+def test_each_job_has_its_own_arguments_as_they_were_typed(tmp_path):
+    jobs, swept = [], []
+    listed, single = "recipe.data.path=[2.9, 2.10,'a,b']", "recipe.data.path=2024_01"
+    keys = ["-m", f"output={tmp_path}", "recipe=dlrm", f"{listed},2024_01", "seed=range(2)"]
+    for_each_job("run", run.Config, keys, jobs.append, swept.extend)
+    found = [(job.recipe.data.path, job.seed) for job in jobs[1:3]]
+    assert found == [(["2.9", "2.10", "a,b"], 1), (["2024_01"], 0)]
+    assert swept[1:3] == [[listed, "seed=1"], [single, "seed=0"]]
