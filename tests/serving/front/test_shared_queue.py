@@ -100,6 +100,15 @@ def test_the_queue_is_bounded_holds_json_and_expires(oracle, store):
         assert client.xlen(work) == 0
 
 
+def test_a_search_from_a_larger_server_does_not_block_this_one(oracle, store, wanted):
+    with in_process(oracle.folder, *shared(store)) as one:
+        # It now admits what a server with more slots would put in the queue.
+        one.server.front.model = replace(one.server.front.model, slots=8)
+        refused = one.post("/v1/completions", prompt="a", num_beams=8, temperature=0)
+        assert "more than the 4 slots" in refused.text
+        assert one.text(**REQUESTS[0]) == wanted[0]
+
+
 def test_only_the_same_weights_share_a_queue_whatever_their_name(server, oracle, tmp_path):
     model = server.server.front.model
     copy = shutil.copytree(oracle.folder, tmp_path / "copy")

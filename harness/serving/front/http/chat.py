@@ -98,8 +98,11 @@ async def _request(front: Front, body: ChatBody) -> Request:
         sum(1 + len(message.content) for message in body.messages),
         lambda: template.render([one.for_template() for one in body.messages], variables),
     )
-    # The template writes the start token itself.
-    [prompt] = await front.encoder.prompts([text], special=False, last=body.truncate_prompt_tokens)
+    # The template writes the start token itself. It stays first where the prompt is cut.
+    last, start = body.truncate_prompt_tokens, template.tokens.get("bos_token")
+    [prompt] = await front.encoder.prompts([text], special=False, last=last)
+    if last and start and text.startswith(start):
+        prompt[0] = front.encoder.ids(start)[0]
     # A fine-tune often names the token that ends a turn only in its tokenizer's files.
     end = front.tokenizer.token_to_id(template.tokens.get("eos_token", ""))
     ends = [end] if end is not None and end < front.model.vocabulary else []

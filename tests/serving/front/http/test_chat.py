@@ -164,6 +164,13 @@ def test_a_truncated_text_keeps_its_start_token(chat_server, chat_oracle, most):
     assert [token["id"] for token in tokens] == wanted
 
 
+@pytest.mark.parametrize("most", [1, 4, 100])
+def test_a_truncated_chat_keeps_its_start_token(chat, chat_server, chat_oracle, most):
+    start, *rest = chat_oracle.reply(ASKED, 1)[0]
+    chat(extra_body={"truncate_prompt_tokens": most})
+    assert chat_server.submitted[-1].prompt == [start, *rest[max(0, len(rest) + 1 - most) :]]
+
+
 def test_a_bad_word_is_banned_with_and_without_its_space(chat_server, chat_oracle):
     chat_server.text(bad_words=["a"], max_tokens=1)
     banned = chat_server.submitted[-1].sampling.bad_words

@@ -85,6 +85,16 @@ def test_a_conversation_keeps_its_turns(page, chat_server, chat_oracle):
     eventually(lambda: turns(page) == [message["content"] for message in messages[:2]])
 
 
+def test_after_an_outage_the_page_follows_a_model_without_chat(page, chat_server, monkeypatch):
+    page.get(chat_server.url)
+    wait_for(page, "send", "Send")
+    page.execute_script("window.real = fetch; fetch = () => Promise.reject(new TypeError())")
+    wait_for(page, "state", "Offline")
+    monkeypatch.setattr(chat_server.server.front, "template", None)
+    page.execute_script("fetch = window.real")
+    wait_for(page, "send", "Generate")
+
+
 def test_the_key_and_every_state_of_the_server_are_told(page, oracle):
     with in_process(oracle.folder, "serve.api_key=open-sesame") as locked:
         dispatcher, call = locked.server.front.dispatcher, locked.server.call
