@@ -102,6 +102,14 @@ def test_a_failure_is_named_where_it_began_and_ended():
     assert found == [(0, 1, "a", "crash"), (2, 3, "a", "improved")]
 
 
+@pytest.mark.parametrize("check", ["expect.cpu_fallbacks", "costs"])
+def test_a_check_that_passes_without_a_row_can_fail_anew(check):
+    row = Row(case="a", check=check, verdict="regression")
+    found = changes(*[case(costs={"flops": 1})] * 5, rows=[(1, row), (2, row), (4, row)])
+    verdicts = [(at, verdict) for _, at, _, verdict in found]
+    assert verdicts == [(1, "regression"), (3, "improved"), (4, "regression")]
+
+
 def test_the_command(tmp_path):
     for minor, runs in zip(range(7, 13), nights([10] * 3 + [13] * 3, 0, 6, drift=0), strict=True):
         metrics = case(samples={"step_ms": runs, "tokens_per_s": runs})

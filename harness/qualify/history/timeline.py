@@ -89,7 +89,12 @@ class Timeline:
             passed = [
                 Row(case=case, check="run", verdict="passed") for case in entry.measured.cases
             ]
-            for row in entry.rows or passed:
+            mended = [
+                Row(case=was.case, check=was.check, verdict="passed")
+                for _, was in latest.values()
+                if was.failed and _passes_without_a_row(was, entry)
+            ]
+            for row in [*(entry.rows or passed), *mended]:
                 if row.verdict in UNDECIDED:
                     continue
                 before, was = latest.get(row.name, (max(index - 1, 0), None))
@@ -164,6 +169,14 @@ class Timeline:
         measured = self.entries[index].measured
         exact = measured.cases[case].model_copy(update={"samples": {}})
         return measured.model_copy(update={"cases": {case: exact}})
+
+
+def _passes_without_a_row(check: Row, entry: Entry) -> bool:
+    """An expectation, and the run that measures the costs, have no row when they pass."""
+    case = entry.measured.cases.get(check.case)
+    if not case or any(row.name == check.name for row in entry.rows):
+        return False
+    return check.check.startswith("expect.") or (check.check == "costs" and "flops" in case.costs)
 
 
 def _sampled(stretch: Stretch) -> list[tuple[str, Runs]]:
