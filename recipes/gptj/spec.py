@@ -13,7 +13,7 @@ from harness.config.schema import Count, Dtype, LocalPath, RuntimeConfig, Text
 from harness.errors import ConfigError
 from harness.findings import Finding
 from harness.models.architecture import Architecture
-from harness.models.plan.defaults import describe_sizes, with_defaults
+from harness.models.plan.defaults import DEFAULT_CHUNK, describe_sizes, with_defaults
 from harness.models.plan.files import check_folder
 from harness.models.plan.memory import Plan, Settings
 from harness.models.plan.slices import place_on
@@ -138,8 +138,8 @@ class GptjSpec(RecipeSpec):
             "offload_folder": str(self.offload_path),
             "fitted": {
                 "slots": settings.slots,
-                "prefill_chunk": settings.prefill_chunk,
-                # Released baselines have null for the model's own.
+                # Released baselines have the chunk uncut, and null for the model's own context.
+                "prefill_chunk": DEFAULT_CHUNK[placement.device],
                 "context": settings.context if settings.context < model.context else None,
             },
         }

@@ -8,7 +8,7 @@ from harness.models.plan.memory import Plan, Settings, halves, plan_memory
 from harness.units import plural
 
 # A TPU needs hundreds of tokens in a step before arithmetic outweighs reading the weights.
-_CHUNK = {"tpu": 512, "cpu": 128}
+DEFAULT_CHUNK = {"tpu": 512, "cpu": 128}
 _MOST_SLOTS = {"tpu": 64, "cpu": 16}
 # A long context gives way until so many slots fit, but not below the shortest.
 _ENOUGH_SLOTS = 8
@@ -37,7 +37,7 @@ def with_defaults(
     choices += [(count, length) for count in few for length in contexts[0 if slots else -1 :]]
     can_plan = least.tensor_parallel in model.splits(least.devices)
     for count, length in choices:
-        chunk = min(prefill_chunk or _CHUNK[device], length)
+        chunk = min(prefill_chunk or DEFAULT_CHUNK[device], length)
         chosen = replace(least, slots=count, context=length, prefill_chunk=chunk)
         # A split that does not divide has no plan, and the preflight refuses it.
         if not can_plan or fits(plan_memory(model, chosen)):

@@ -116,6 +116,7 @@ def test_prepare_resolves_every_default(small):
     )
     prepared = config.recipe.prepare(config, print)
     assert prepared.pop("offload_folder").endswith("xla-harness/offload")
+    assert prepared.pop("fitted")["context"] is None
     assert prepared == {
         "folder": str(small),
         "name": str(small),
@@ -132,6 +133,12 @@ def test_prepare_resolves_every_default(small):
     }
     config = configure(small)
     assert config.recipe.prepare(config, print)["dtype"] == "float32"
+
+
+def test_open_sizes_are_recorded_as_a_released_baseline_has_them(small):
+    config = configure(small, "recipe.context=32").placed(CPU)
+    fitted = config.recipe.prepare(config, print)["fitted"]
+    assert fitted == {"slots": 16, "prefill_chunk": 128, "context": 32}
 
 
 @pytest.mark.parametrize(
