@@ -24,6 +24,8 @@ from harness.training.restore import Checkpoint
 from tests.bucket import Refusal
 from tests.checkpoint.trainer import PEERS, Trainer, plan
 
+pytestmark = pytest.mark.slow
+
 KEEP = 2
 # Which storage call goes wrong, and how. After a kill no later call has any effect.
 FAULTS = st.none() | st.tuples(st.integers(0, 30), st.sampled_from(["refused", "lost", "kill"]))

@@ -197,6 +197,7 @@ def test_a_run_has_one_time():
 
 
 @pytest.mark.parametrize("shared", ["train.checkpoint_root=root", "hydra.sweep.subdir=all"])
+@pytest.mark.slow
 def test_no_job_takes_anothers_checkpoints_for_its_own(tmp_path, shared):
     def count(*keys, name="run", command=run):
         jobs, saving = [], ["recipe=dlrm", "train.checkpoint_every=5", "train.resume=auto"]

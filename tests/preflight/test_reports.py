@@ -113,6 +113,7 @@ def test_job_started_on_one_host_of_a_pod(machine):
     assert "127.0.77.4" in done.result["failure"]["message"]
 
 
+@pytest.mark.slow
 def test_firewall_between_hosts(machine):
     machine.gke_pod("v4-16")
     with namespace_hosts(2) as hosts, ThreadPoolExecutor() as pool:

@@ -17,6 +17,8 @@ from harness.qualify.stored import read_baseline, write_baseline
 from tests.qualify.metrics import case, measured
 from tests.support import run_harness
 
+pytestmark = pytest.mark.slow
+
 FORMAT_1 = Path(__file__).with_name("baseline_format_1.json")
 SOME = measured({"a": case(losses=[1.5, 1e-07], samples={"step_ms": [10, 10.1, 9.9]})})
 

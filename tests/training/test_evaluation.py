@@ -145,6 +145,7 @@ def test_all_ranks_stop_at_the_target_and_nothing_compiles_late(jobs, runtime):
     assert [(one.step, round(one.value, 3)) for one in board] == curve(outcome.metrics)
 
 
+@pytest.mark.slow
 def test_dlrm_trains_the_same_and_export_takes_its_best(tmp_path):
     job = [*TINY_DLRM, "train.steps=6", "train.lr=0.5"]
     plain = train_here(tmp_path / "plain", *job)

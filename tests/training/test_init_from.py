@@ -21,6 +21,8 @@ from tests.jobs import EAGER, TINY_DLRM, devices
 from tests.recipes.resnet50.small import BLOCKS, SMALL, saved_weights, write_colours
 from tests.training.export.training import train_here, worker_for
 
+pytestmark = pytest.mark.slow
+
 
 def started_from(source, *keys):
     worker, _ = worker_for(*SMALL, f"train.init_from='{source}'", "output=unused", *keys)

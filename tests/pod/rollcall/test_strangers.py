@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from harness.pod.rollcall import messages, profile, rendezvous
 from tests.pod.rollcall.pods import Pod, common_error, statuses
 
+pytestmark = pytest.mark.slow
+
 HELLO = {"roll_call": "Hello", "job": "", "index": 1, "waited_s": 0, "failed": True, "digests": {}}
 NOISE = [
     b"GET / HTTP/1.1\r\n\r\n",

@@ -16,6 +16,8 @@ from tests.support import run_harness
 from tests.training.export.exporting import TABLES, TINY_DLRM, export_here, open_model
 from tests.training.export.training import train_here, worker_for
 
+pytestmark = pytest.mark.slow
+
 BAGS = ("recipe.model.bag_size=3", "recipe.model.self_interaction=true")
 AS_THEY_ARE = ("recipe.data.generator=upstream", "recipe.model.interaction=cat")
 

@@ -13,6 +13,8 @@ from harness.training.export.exportable import Exportable
 from harness.training.export.onnx_file import write_verified
 from tests.training.export.exporting import open_model
 
+pytestmark = pytest.mark.slow
+
 LAYER = torch.nn.Linear(3, 500)
 
 
