@@ -27,6 +27,8 @@ class _State:
     raising: bool = False
     number: int | None = None
     heard_at: float = 0.0
+    in_one_piece: bool = False
+    owed: int | None = None
 
     def note(self, number: int) -> bool:
         """Return whether the signal is news, and not the echo of the last one."""
@@ -92,8 +94,23 @@ def deferring(ask_to_stop: Callable[[], None]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+@contextmanager
+def in_one_piece() -> Iterator[None]:
+    """For short work in the main thread that cannot block. A signal raises when it is done."""
+    _state.in_one_piece = True
+    try:
+        yield
+    finally:
+        _state.in_one_piece = False
+        if number := _state.owed:
+            _state.owed = None
+            raise Signalled(number)
+
+
 def _handle(number: int, frame: FrameType | None) -> None:
     # Ctrl-C is a person who will not wait, so it is never an echo of another signal.
     impatient = number == signal.SIGINT != _state.number
     if (_state.note(number) or impatient) and _state.raising:
-        raise Signalled(number)
+        if not _state.in_one_piece:
+            raise Signalled(number)
+        _state.owed = number

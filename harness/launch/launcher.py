@@ -26,7 +26,7 @@ from harness.placement import Placement
 from harness.runtime import stacks
 from harness.runtime.channel import Channel
 from harness.runtime.process_tree import descendants, kill_descendants
-from harness.signals import received
+from harness.signals import in_one_piece, received
 
 # `-c` would put the working folder on the path, so the supervisor's own path is handed over.
 _START = (
@@ -222,17 +222,27 @@ class Launcher:
 
     def _read(self, key: selectors.SelectorKey) -> Iterator[events.Event]:
         if key.fileobj is self._listener:
-            self._accept()
+            with in_one_piece():
+                self._accept()
         elif isinstance(key.data, Channel):
-            messages = key.data.receive()
-            if messages is None:
-                self._selector.unregister(key.fileobj)
-                key.data.connection.close()
-            for event in map(events.parse, messages or ()):
-                self._note(event, key.data)
+            for event in self._receive(key.data):
+                if isinstance(event, events.Printed):
+                    self.logs.from_rank(event.rank, event.stream, event.text)
                 yield event
         else:
             self._copy_output(key.data)
+
+    def _receive(self, channel: Channel) -> list[events.Event]:
+        # The clean-up after a signal needs to know what has started and what has ended.
+        with in_one_piece():
+            messages = channel.receive()
+            if messages is None:
+                self._selector.unregister(channel.connection)
+                channel.connection.close()
+            heard = [events.parse(message) for message in messages or ()]
+            for event in heard:
+                self._note(event, channel)
+        return heard
 
     def _note(self, event: events.Event, source: Channel) -> None:
         match event:
@@ -250,8 +260,6 @@ class Launcher:
                 self.busy = False
             case events.Ended(process="launcher"):
                 self.alive = False
-            case events.Printed():
-                self.logs.from_rank(event.rank, event.stream, event.text)
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()

@@ -1,0 +1,33 @@
+import signal
+
+import pytest
+
+from harness import events, signals
+from harness.runtime.channel import Channel
+from tests.jobs import EAGER, TINY_DLRM, config_of
+
+
+@pytest.fixture
+def ctrl_c(monkeypatch):
+    monkeypatch.setattr(signals, "_state", signals._State(raising=True))
+    before = signal.signal(signal.SIGINT, signals._handle)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_signal_during_a_read_loses_no_message(jobs, ctrl_c, monkeypatch):
+    launcher = jobs._launcher(config_of(*TINY_DLRM, *EAGER))
+    receive = Channel.receive
+
+    def interrupted(channel):
+        messages = receive(channel)
+        ctrl_c()
+        return messages
+
+    monkeypatch.setattr(launcher, "busy", True)
+    monkeypatch.setattr(Channel, "receive", interrupted)
+    worker = Channel.connect(launcher._address)
+    worker.emit(events.Ended(process="job", pid=1, status=0))
+    with worker.connection, pytest.raises(signals.Signalled):
+        launcher.poll()
+    assert not launcher.busy
