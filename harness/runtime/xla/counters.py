@@ -1,6 +1,18 @@
 """torch_xla's own counts. They are per process, so ranks that are threads share them."""
 
+import torch
 from torch_xla.debug import metrics
+
+
+def prepare_for_threads() -> None:
+    """torch_xla adds a host fallback's counter to a table that it does not lock.
+
+    Ranks whose first `.item()` comes at the same moment may segfault, so this one comes before.
+    """
+    # A tensor on a device would fix settings, such as XLA_USE_BF16, that a script may yet make.
+    as_xla = torch.DispatchKeySet(torch.DispatchKey.XLA)
+    torch.ops.aten._local_scalar_dense.default.redispatch(as_xla, torch.zeros(1))
+    metrics.clear_counters()
 
 
 def compiles() -> int:

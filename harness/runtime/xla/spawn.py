@@ -14,7 +14,7 @@ from harness.errors import WorkerError
 from harness.programs.dumps import dump_into
 from harness.runtime.ranks import Ranks, fail
 from harness.runtime.worker import Worker
-from harness.runtime.xla import compile_cache, private
+from harness.runtime.xla import compile_cache, counters, private
 from harness.runtime.xla.lockstep import CpuLockstep, Lockstep
 from harness.runtime.xla.rehearsal.watch import watch_this_thread
 from harness.runtime.xla.replicas import XlaRuntime
@@ -115,6 +115,8 @@ class WorkerProcess:
         """In the process's main thread. `chip` is its number on this host, if it has just one."""
         with self.ranks.opening_devices(chip):
             start()
+            if self.lockstep.ranks > 1:
+                counters.prepare_for_threads()
         job = self.ranks.job
         self._cache = compile_cache.CompileCache(job) if self.owns_compile_cache else None
 

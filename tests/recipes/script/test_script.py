@@ -294,3 +294,24 @@ def test_a_bad_entry_fails_the_preflight(script, body, function, words):
     (finding,) = config.recipe.check(config, placement)
     assert finding.status == "fail"
     assert words in finding.found
+
+
+@pytest.mark.parametrize(
+    ("start", "function"), [("", ":_mp_fn"), ("xmp.spawn(_mp_fn, start_method='fork')", "")]
+)
+def test_item_is_counted_once_before_the_threads_start(jobs, script, capsys, start, function):
+    body = f"""
+        from torch_xla.debug import metrics
+        READS, clear = "aten::_local_scalar_dense", metrics.clear_counters
+        # A counter at zero cannot be told from none, so this looks before it is cleared.
+        metrics.clear_counters = lambda: (print("before:", metrics.counter_value(READS)), clear())
+
+        def _mp_fn(index):
+            os.environ["XLA_USE_BF16"] = "1"
+            rounded = (torch.tensor([1.001]).to("xla") * 2).cpu().item()
+            print("rank:", metrics.counter_value(READS), rounded)
+        {start}
+    """
+    assert jobs.run(*script(body, function), *devices(2)).error is None
+    lines = capsys.readouterr().out.splitlines()
+    assert (lines.count("before: 1"), lines.count("rank: None 2.0")) == (1, 2)
