@@ -9,6 +9,7 @@ import socket
 import struct
 import subprocess
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -82,6 +83,8 @@ class Launcher:
         self._process_channels: dict[int, Channel] = {}
         # The processes that run a script's top level, and whether each is a rank too.
         self._scripts: dict[int, bool] = {}
+        # Output that a signal keeps from the logs waits here for the next `poll`.
+        self._printed: deque[events.Printed] = deque()
         # An abstract address has no length limit to meet and leaves no file behind.
         self._address = f"\0xla-harness-{secrets.token_hex(8)}"
         self._listener = socket.socket(socket.AF_UNIX)
@@ -204,6 +207,7 @@ class Launcher:
             self._selector.select(_POLL_S)
         else:
             time.sleep(_POLL_S)
+        self._log_printed()
         heard: list[events.Event] = []
         # Several turns, so that what a rank said just before it ended is not left behind.
         for _ in range(8):
@@ -225,10 +229,8 @@ class Launcher:
             with in_one_piece():
                 self._accept()
         elif isinstance(key.data, Channel):
-            for event in self._receive(key.data):
-                if isinstance(event, events.Printed):
-                    self.logs.from_rank(event.rank, event.stream, event.text)
-                yield event
+            yield from self._receive(key.data)
+            self._log_printed()
         else:
             self._copy_output(key.data)
 
@@ -243,6 +245,11 @@ class Launcher:
             for event in heard:
                 self._note(event, channel)
         return heard
+
+    def _log_printed(self) -> None:
+        while self._printed:
+            printed = self._printed.popleft()
+            self.logs.from_rank(printed.rank, printed.stream, printed.text)
 
     def _note(self, event: events.Event, source: Channel) -> None:
         match event:
@@ -260,6 +267,8 @@ class Launcher:
                 self.busy = False
             case events.Ended(process="launcher"):
                 self.alive = False
+            case events.Printed():
+                self._printed.append(event)
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()

@@ -15,9 +15,9 @@ def ctrl_c(monkeypatch):
     signal.signal(signal.SIGINT, before)
 
 
-def test_a_signal_during_a_read_loses_no_message(jobs, ctrl_c, monkeypatch):
+def test_a_signal_during_a_read_loses_neither_an_end_nor_output(jobs, ctrl_c, monkeypatch):
     launcher = jobs._launcher(config_of(*TINY_DLRM, *EAGER))
-    receive = Channel.receive
+    receive, logged = Channel.receive, []
 
     def interrupted(channel):
         messages = receive(channel)
@@ -26,8 +26,12 @@ def test_a_signal_during_a_read_loses_no_message(jobs, ctrl_c, monkeypatch):
 
     monkeypatch.setattr(launcher, "busy", True)
     monkeypatch.setattr(Channel, "receive", interrupted)
+    monkeypatch.setattr(launcher.logs, "from_rank", lambda *line: logged.append(line))
     worker = Channel.connect(launcher._address)
+    worker.emit(events.Printed(rank=0, stream="stdout", text="last words"))
     worker.emit(events.Ended(process="job", pid=1, status=0))
     with worker.connection, pytest.raises(signals.Signalled):
         launcher.poll()
-    assert not launcher.busy
+    monkeypatch.setattr(Channel, "receive", receive)
+    launcher.poll()
+    assert (launcher.busy, logged) == (False, [(0, "stdout", "last words")])
