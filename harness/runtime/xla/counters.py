@@ -5,14 +5,17 @@ from torch_xla.debug import metrics
 
 
 def prepare_for_threads() -> None:
-    """torch_xla adds a host fallback's counter to a table that it does not lock.
+    """torch_xla keeps the counters of host fallbacks in a table that it does not lock.
 
-    Ranks whose first `.item()` comes at the same moment may segfault, so this one comes before.
+    The first entry reallocates it, so ranks whose first `.item()` comes at once may segfault.
     """
-    # A tensor on a device would fix settings, such as XLA_USE_BF16, that a script may yet make.
-    as_xla = torch.DispatchKeySet(torch.DispatchKey.XLA)
-    torch.ops.aten._local_scalar_dense.default.redispatch(as_xla, torch.zeros(1))
-    metrics.clear_counters()
+    # A stock operation would fix settings, such as XLA_EXPERIMENTAL, that a script may yet make.
+    torch.library.define("harness::nothing", "() -> ()")
+    torch.library.impl("harness::nothing", "cpu", lambda: None)
+    torch.ops.harness.nothing.default.redispatch(torch.DispatchKeySet(torch.DispatchKey.XLA))
+    # What a script's import has counted stays.
+    if not graphs() and not fallback_calls():
+        metrics.clear_counters()
 
 
 def compiles() -> int:

@@ -299,19 +299,30 @@ def test_a_bad_entry_fails_the_preflight(script, body, function, words):
 @pytest.mark.parametrize(
     ("start", "function"), [("", ":_mp_fn"), ("xmp.spawn(_mp_fn, start_method='fork')", "")]
 )
-def test_item_is_counted_once_before_the_threads_start(jobs, script, capsys, start, function):
+def test_a_fallback_runs_unseen_before_the_threads_start(jobs, script, capsys, start, function):
     body = f"""
         from torch_xla.debug import metrics
-        READS, clear = "aten::_local_scalar_dense", metrics.clear_counters
+        ran, clear = metrics.executed_fallback_ops, metrics.clear_counters
         # A counter at zero cannot be told from none, so this looks before it is cleared.
-        metrics.clear_counters = lambda: (print("before:", metrics.counter_value(READS)), clear())
+        metrics.clear_counters = lambda: (print("before:", len(ran())), clear())
 
         def _mp_fn(index):
-            os.environ["XLA_USE_BF16"] = "1"
-            rounded = (torch.tensor([1.001]).to("xla") * 2).cpu().item()
-            print("rank:", metrics.counter_value(READS), rounded)
+            os.environ.update(XLA_USE_BF16="1", XLA_EXPERIMENTAL="nonzero")
+            x = torch.tensor([1.001]).to("xla")
+            # torch_xla's own nonzero aborts on any device but the first.
+            if index == 0:
+                x.nonzero()
+            print("rank:", (x * 2).cpu().item(), ran())
         {start}
     """
     assert jobs.run(*script(body, function), *devices(2)).error is None
     lines = capsys.readouterr().out.splitlines()
-    assert (lines.count("before: 1"), lines.count("rank: None 2.0")) == (1, 2)
+    assert (lines.count("before: 1"), lines.count("rank: 2.0 []")) == (1, 2)
+
+
+def test_graphs_of_a_scripts_import_stay_counted(jobs, script):
+    body = """
+        (torch.ones(1, device="xla") + 1).cpu()
+        def _mp_fn(index): (torch.ones(2, device="xla") + 1).cpu()
+    """
+    assert jobs.run(*script(body), *devices(2)).metrics["graphs"] == 3
