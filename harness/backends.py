@@ -5,6 +5,9 @@ A new backend needs an entry in `BACKENDS` and a runtime module with a `spawn(ra
 
 from dataclasses import dataclass
 
+# torch_xla counts `.item()` as this fallback. It reads a result, and computes nothing on the host.
+SCALAR_READ = "aten::_local_scalar_dense"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:

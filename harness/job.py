@@ -6,6 +6,9 @@ from typing import Any
 from harness.config.job import JobConfig
 from harness.placement import Placement
 
+# The first step makes the optimiser's state, and the second is the first to use it.
+WARMUP_STEPS = 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:

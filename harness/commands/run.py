@@ -2,6 +2,8 @@
 
 import shlex
 import sys
+from pathlib import Path
+from typing import Any
 
 from harness.config.job import JobConfig
 from harness.config.schema import Text
@@ -17,6 +19,28 @@ _KEEPS_COMPILING = 5
 
 class Config(JobConfig):
     python: Text | None = None
+
+    def clash_with(self, other: "Config") -> str | None:
+        root = self._saves_in()
+        if not root or root != other._saves_in():
+            return None
+        # A job that names its step starts from there, whatever has been saved since.
+        if Path(other.train.resume or "").name.startswith("step-"):
+            return None
+        # Jobs that differ only in where they start and end are stages of one training.
+        stage: Any = {"output": True, "train": {"steps", "epochs", "stop_at", "resume"}}
+        if self.model_dump(exclude=stage) == other.model_dump(exclude=stage):
+            return None
+        key = "train.checkpoint_root" if self.train.checkpoint_root else "hydra.sweep.subdir"
+        own = f"{root}/" if self.train.checkpoint_root else ""
+        return (
+            f"both save checkpoints in {root}, so one would take the other's for its own. Give "
+            f"each a folder, as with '{key}={own}${{hydra:job.num}}'"
+        )
+
+    def _saves_in(self) -> str | None:
+        saves = self.recipe and self.recipe.trains and self.train.checkpoint_every
+        return (self.train.checkpoint_root or self.output).rstrip("/") if saves else None
 
 
 def execute(config: JobConfig, result: Result) -> None:

@@ -54,9 +54,7 @@ def for_each_job(
         validate(schema, _as_meant(schema, keys, [*arguments, *(own or ())]))
         for keys, own in zip_longest(composition.jobs, composition.swept)
     ]
-    # `doctor` and `rehearse` take the keys of a run, and save no checkpoint.
-    saving = jobs if config_name == "run" else []
-    for (first, one), (second, other) in combinations(enumerate(saving), 2):
+    for (first, one), (second, other) in combinations(enumerate(jobs), 2):
         if clash := one.clash_with(other):
             raise ConfigError(f"Jobs {first} and {second} of this sweep clash: {clash}.")
     if composition.swept and on_sweep:

@@ -134,28 +134,6 @@ class JobConfig(CommandConfig):
         best = bool(self.train.eval_every) or self.train.stop_at is not None
         return {Path(root): checkpoint_bytes * max(1, self.train.checkpoint_keep + best + 1 - held)}
 
-    def clash_with(self, other: JobConfig) -> str | None:
-        root = self._saves_in()
-        if not root or root != other._saves_in():
-            return None
-        # A job that names its step starts from there, whatever has been saved since.
-        if Path(other.train.resume or "").name.startswith("step-"):
-            return None
-        # Jobs that differ only in where they start and end are stages of one training.
-        stage: Any = {"output": True, "train": {"steps", "epochs", "stop_at", "resume"}}
-        if self.model_dump(exclude=stage) == other.model_dump(exclude=stage):
-            return None
-        key = "train.checkpoint_root" if self.train.checkpoint_root else "hydra.sweep.subdir"
-        own = f"{root}/" if self.train.checkpoint_root else ""
-        return (
-            f"both save checkpoints in {root}, so one would take the other's for its own. Give "
-            f"each a folder, as with '{key}={own}${{hydra:job.num}}'"
-        )
-
-    def _saves_in(self) -> str | None:
-        saves = self.recipe and self.recipe.trains and self.train.checkpoint_every
-        return (self.train.checkpoint_root or self.output).rstrip("/") if saves else None
-
     @field_validator("recipe", mode="before")
     @classmethod
     def _load_spec(cls, keys: Any) -> Any:
@@ -188,3 +166,8 @@ class JobConfig(CommandConfig):
                 f"{reason}"
             )
         return self
+
+
+def chosen_python(config: JobConfig) -> str | None:
+    """The interpreter of `python=PATH`, for the commands that have that key."""
+    return getattr(config, "python", None)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from harness.backends import SCALAR_READ
 from harness.explain.reader import Block
 
 # Each line of a report may have a logger's prefix.
@@ -14,8 +15,7 @@ _FIGURE = re.compile(
 _ANALYSIS = {"Compilation Cause": "CompileTime", "Execution Cause": "ExecuteTime"}
 _COMPILES = ("CompileTime", "UncachedCompile", "XrtCompile")
 _EXECUTIONS = ("ExecuteTime", "ExecuteReplicatedTime", "XrtExecute", "CachedCompile")
-_SCALAR_READ = "aten::_local_scalar_dense"
-_READS = ("TransferFromDeviceTime", "TransferFromServerTime", _SCALAR_READ)
+_READS = ("TransferFromDeviceTime", "TransferFromServerTime", SCALAR_READ)
 _USED = {*_COMPILES, *_EXECUTIONS, *_READS, "MarkStep"}
 _MOST_NAMES = 200
 # torch_xla's own analysis ignores fewer than these, as warm-up.
@@ -65,7 +65,7 @@ class Figures:
         fallbacks = [
             figure
             for name, figure in figures.items()
-            if name.startswith("aten::") and name != _SCALAR_READ
+            if name.startswith("aten::") and name != SCALAR_READ
             if figure.count >= max(2, rounds.count / 2)
         ]
         if fallbacks := sorted(fallbacks, reverse=True)[:5]:

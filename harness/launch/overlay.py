@@ -15,7 +15,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from harness.config.job import JobConfig
+from harness.config.job import JobConfig, chosen_python
 from harness.console import say
 from harness.distribution import own_requirements
 from harness.errors import PreflightError
@@ -26,11 +26,6 @@ from harness.preflight.facts.packages import read_packages
 
 _OLDEST_PYTHON = Version("3.10")
 _SHOWN = 2000
-
-
-def chosen_python(config: JobConfig) -> str | None:
-    """The interpreter of `python=PATH`, for the commands that have that key."""
-    return getattr(config, "python", None)
 
 
 def worker_python(config: JobConfig) -> tuple[str, list[str]]:

@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from harness.backends import BACKENDS
 from harness.checkpoint.choice import TornCheckpoint
-from harness.config.job import JobConfig
+from harness.config.job import JobConfig, chosen_python
 from harness.console import say, warn
 from harness.errors import Fault, HarnessError, PreflightError
 from harness.events import Event, Stopped
@@ -17,7 +17,6 @@ from harness.job import Job
 from harness.launch import faults
 from harness.launch.launcher import Launcher
 from harness.launch.metrics import RunMetrics
-from harness.launch.overlay import chosen_python
 from harness.launch.progress import Progress, summarise
 from harness.launch.resume import check_storage, fall_back, plan_resume, refuse_occupied
 from harness.launch.scalars import Scalars

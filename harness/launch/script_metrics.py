@@ -9,9 +9,9 @@ from typing import Any
 from harness import events
 from harness.console import warn
 from harness.errors import WrongResultError
+from harness.job import WARMUP_STEPS
 
 MOST_LOSSES = 10_000
-_WARMUP_STEPS = 2
 # Logging, a short last batch and a checkpoint each bring a graph of their own, once.
 _COMPILING_IN_A_ROW = 5
 _COMPILING_IN_ALL = 12
@@ -43,7 +43,7 @@ class _Steps:
             return
         syncs, compiles = step.syncs - last.syncs, step.compiles - last.compiles
         self._syncs[syncs] += 1
-        if step.step <= _WARMUP_STEPS:
+        if step.step <= WARMUP_STEPS:
             return
         evaluates = not self._is_usual(syncs)
         if compiles and (self._evaluated or not evaluates):
@@ -62,7 +62,7 @@ class _Steps:
 
     def metrics(self) -> dict[str, Any]:
         metrics: dict[str, Any] = {"steps": self.count}
-        if self.count >= _WARMUP_STEPS:
+        if self.count >= WARMUP_STEPS:
             metrics["compiles_after_warmup"] = self.late_compiles
         usual = [kind for kind in self._seconds if self._is_usual(kind[0])]
         steady = [kind for kind in usual if not kind[1]]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
+from harness.backends import SCALAR_READ
 from harness.qualify.costs import judge_costs
 from harness.qualify.measured import CaseMetrics, Environment, Measured
 from harness.qualify.noise import MEAN_BESIDE_MEDIAN, THRESHOLDS, Shift, shift
@@ -126,7 +127,7 @@ def _exact(theirs: CaseMetrics, ours: CaseMetrics) -> Iterator[tuple[str, Verdic
             yield name, "improved", f"Down from {before} to {after}. {NEW_BASELINE}"
     if theirs.cpu_fallbacks is not None and ours.cpu_fallbacks is not None:
         # The first release listed a script's every `.item()`.
-        reads = {"aten::_local_scalar_dense"} if "recipe.entry" in ours.conditions else set()
+        reads = {SCALAR_READ} if "recipe.entry" in ours.conditions else set()
         listed = (set(side) - reads for side in (theirs.cpu_fallbacks, ours.cpu_fallbacks))
         yield "cpu_fallbacks", *_fallbacks(*listed)
     if theirs.greedy_tokens is not None:

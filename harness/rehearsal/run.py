@@ -14,7 +14,7 @@ from harness.config.job import JobConfig
 from harness.config.schema import Text
 from harness.console import say, warn
 from harness.errors import AdviceError, Fault
-from harness.job import Job
+from harness.job import WARMUP_STEPS, Job
 from harness.launch import faults
 from harness.launch.launcher import Launcher
 from harness.launch.run import dump_folder, started
@@ -32,8 +32,6 @@ _GRACE_S = 10
 # Ranks agree on a stop within this many steps, which keeps them from the evaluation.
 _SPARE_STEPS = 4
 _MOST_CPU_DEVICES = 8
-# The programs of these steps may hold the set-up too.
-_WARMUP_STEPS = 2
 
 
 class RehearsalConfig(JobConfig):
@@ -85,7 +83,7 @@ class RehearsalPolicy(Policy):
     def __init__(self, supervisor: Supervisor, steps: int) -> None:
         super().__init__(supervisor)
         self.heard = events.Rehearsed(steps=0)
-        # The programs of each step after warm-up, as an ordered set.
+        # An ordered set of the programs of each step after warm-up, whose own may hold the set-up.
         self.kinds_of_step: dict[tuple[str, ...], None] = {}
         self._steps = steps
         self._done_at: float | None = None
@@ -93,7 +91,7 @@ class RehearsalPolicy(Policy):
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.Rehearsed):
             self.heard = event
-            if event.steps > _WARMUP_STEPS:
+            if event.steps > WARMUP_STEPS:
                 self.kinds_of_step[tuple(event.programs)] = None
             if event.steps >= self._steps:
                 self._done_at = time.monotonic()

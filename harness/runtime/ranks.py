@@ -39,8 +39,10 @@ class Ranks:
     def reporter(self, rank: int | None = None) -> Reporter:
         return Reporter(Channel.connect(self.order["address"]), rank)
 
-    def without_recipe(self) -> "Ranks":
-        config = self.job.config.model_copy(update={"recipe": None})
+    def for_script(self) -> "Ranks":
+        """A script may change its working folder, and its `recipes` may hide the recipe's spec."""
+        folder = str(Path(self.job.config.output).absolute())
+        config = self.job.config.model_copy(update={"recipe": None, "output": folder})
         return Ranks(self.order | {"job": replace(self.job, config=config).to_json()})
 
     def report_deaths(self) -> Callable[[], None]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from harness.errors import WrongResultError
 from harness.events import Counted, Planned, StepDone, Stopped
+from harness.job import WARMUP_STEPS
 from harness.runtime.compiles import CompileWatch, StepCosts
 from harness.runtime.protocol import Tensors
 from harness.training.evaluator import CurveKeeper, Evaluator
@@ -22,7 +23,6 @@ from harness.training.state import DeviceState
 from harness.training.table import table_metrics
 from harness.training.task import Batch, Task
 
-WARMUP_STEPS = 2
 _LR, _STOP = "loop.lr", "loop.stop"
 
 

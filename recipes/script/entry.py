@@ -58,9 +58,9 @@ def _ask(python: str, code: str, argument: str) -> str | None:
     """What the interpreter of `python=PATH` prints, or None if it fails."""
     # The workers import this module too, and have no use for these.
     from harness.preflight.child import run_child
-    from harness.preflight.facts.interpreter import inspect_interpreter
+    from harness.preflight.facts.interpreter import locate_python
 
-    outcome = run_child([inspect_interpreter(python).executable, "-c", code, argument], _ANSWER_S)
+    outcome = run_child([locate_python(python), "-c", code, argument], _ANSWER_S)
     return outcome.text if outcome.code == 0 else None
 
 

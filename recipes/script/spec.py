@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BeforeValidator
 
 from harness.backends import BACKENDS
-from harness.config.job import JobConfig, Needs, RecipeSpec
+from harness.config.job import JobConfig, Needs, RecipeSpec, chosen_python
 from harness.config.schema import Text, TrainConfig
 from harness.errors import WorkerError
 from harness.findings import Finding
@@ -80,11 +80,11 @@ class ScriptSpec(RecipeSpec):
     def needs(self, config: JobConfig, placement: Placement) -> Needs:
         from harness.preflight.script.judging import script_needs
 
-        file = self._file_for(_python(config))
+        file = self._file_for(chosen_python(config))
         return Needs() if self._problem(config, file) else script_needs(file, self.function)
 
     def check(self, config: JobConfig, placement: Placement) -> list[Finding]:
-        file = self._file_for(_python(config))
+        file = self._file_for(chosen_python(config))
         if problem := self._problem(config, file) or self._torchrun_problem(config, placement):
             return [Finding("recipe.entry", "fail", problem[0], "No rank could start.", problem[1])]
         return [Finding("recipe.entry", "ok", self.entry)]
@@ -131,7 +131,7 @@ class ScriptSpec(RecipeSpec):
         except OSError as error:
             return f"{file}: {error.strerror}", "set recipe.entry=path/to/file.py"
         except (SyntaxError, ValueError) as error:
-            if (python := _python(config)) and is_valid_for(python, file):
+            if (python := chosen_python(config)) and is_valid_for(python, file):
                 return None
             return f"{file} is not valid Python: {error}", "mend that line"
         if self.function and not source.may_define(self.function):
@@ -148,11 +148,6 @@ class ScriptSpec(RecipeSpec):
             f"torchrun gives each rank a process, and here {threads} devices share one",
             "use runtime.devices=1, or leave out recipe.torchrun if the script can spawn",
         )
-
-
-def _python(config: JobConfig) -> str | None:
-    """The interpreter that will run the script, if it is not ours."""
-    return getattr(config, "python", None)
 
 
 def _unused_keys(config: JobConfig) -> list[str]:

@@ -41,7 +41,7 @@ class Interpreter:
 
 def inspect_interpreter(python: str | None) -> Interpreter:
     """Always in a child, since the script loads libraries to see which copies the loader takes."""
-    executable = _locate(python) if python else sys.executable
+    executable = locate_python(python) if python else sys.executable
     try:
         outcome = run_child([executable, describe.__file__], _START_S)
     except OSError as error:
@@ -57,7 +57,7 @@ def inspect_interpreter(python: str | None) -> Interpreter:
     return replace(found, path=list(sys.path))
 
 
-def _locate(python: str) -> str:
+def locate_python(python: str) -> str:
     """Links stay as they are: following one would leave the virtual environment."""
     given = os.path.expanduser(python)  # noqa: PTH111 (Path's raises for an unknown user)
     found = shutil.which(given) or shutil.which(f"{given}/bin/python")

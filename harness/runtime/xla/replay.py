@@ -8,6 +8,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
+from harness.backends import SCALAR_READ
 from harness.runtime.protocol import Step, Tensors
 from harness.runtime.xla import counters, private
 
@@ -63,7 +64,7 @@ def fingerprint(results: list[Tensor]) -> int:
 
 def _host_work() -> tuple[dict[str, int], int, int]:
     fallbacks = counters.fallback_calls()
-    fallbacks.pop("aten::_local_scalar_dense", None)  # that is `.item()`
+    fallbacks.pop(SCALAR_READ, None)
     return fallbacks, counters.graphs(), counters.transfers_to_host()
 
 

@@ -6,7 +6,6 @@ import re
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -37,11 +36,7 @@ class Script:
     """Made in the job's process. Each way to run it ends that process, as Python would."""
 
     def __init__(self, ranks: Ranks, program: Program, loss_pattern: str | None = None) -> None:
-        # The script may change its working folder.
-        folder = {"output": str(Path(ranks.job.config.output).absolute())}
-        ranks.job = replace(ranks.job, config=ranks.job.config.model_copy(update=folder))
-        # From here on `recipes` may be the user's, so no process can load the recipe's spec.
-        self._ranks = ranks = ranks.without_recipe()
+        self._ranks = ranks = ranks.for_script()
         self._program, self._loss_pattern = program, loss_pattern
         self._placement = ranks.job.placement
         self._told_spmd = ranks.job.config.runtime.mode == "spmd"

@@ -14,19 +14,17 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch_xla.debug import profiler
 
+from harness.backends import SCALAR_READ
 from harness.events import Counted, ScriptScalars, ScriptStep
-from harness.job import Job
+from harness.job import WARMUP_STEPS, Job
 from harness.runtime.losses import LossFinder
 from harness.runtime.worker import Reporter
 from harness.runtime.xla import counters, private
 
-_WARMUP_STEPS = 2
 _HEARTBEAT_EVERY_S = 0.1
 _COUNT_EVERY_S = 1.0
 # A script that never syncs would otherwise keep every tensor that it reports.
 _MOST_UNREAD = 100
-# `.item()` counts as this. It reads a result, and computes nothing on the host.
-_READ = "aten::_local_scalar_dense"
 
 
 class RankSteps:
@@ -109,7 +107,7 @@ class RankSteps:
         self._optimized = False
         now, (self._graphs, compiles) = time.monotonic(), self._totals()
         self._heard_at, self._last = now, (self._graphs, time.time())
-        if self.step <= _WARMUP_STEPS:
+        if self.step <= WARMUP_STEPS:
             self._warm, self._autograd_clocks = self._last, _autograd_clocks()
         backward_s = sum(map(time.clock_gettime, self._autograd_clocks)) / self._threads
         self.reporter.phase, self.reporter.step = "script", self.step
@@ -184,7 +182,7 @@ class RankSteps:
     def _report_lag(self) -> None:
         """A sync returns once its graph is queued, so the device may have fallen behind."""
         first, ends = counters.execution_ends()
-        if self.step > _WARMUP_STEPS and first + len(ends) == self._totals()[0]:
+        if self.step > WARMUP_STEPS and first + len(ends) == self._totals()[0]:
             warm, last = (
                 max(0.0, ends[graphs - first - 1] - at) if graphs > first else 0.0
                 for graphs, at in (self._warm, self._last)
@@ -198,7 +196,7 @@ class RankSteps:
             "syncs": self.syncs,
             "graphs": graphs,
             "compiles": compiles,
-            "cpu_fallbacks": [name for name in counters.fallback_calls() if name != _READ],
+            "cpu_fallbacks": [name for name in counters.fallback_calls() if name != SCALAR_READ],
         }
         if seconds := counters.compile_seconds():
             values["compile_s"] = seconds

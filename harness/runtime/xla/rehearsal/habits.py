@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from harness.events import Habit
+from harness.job import WARMUP_STEPS
 from harness.runtime.xla.rehearsal.places import Place
 from harness.runtime.xla.rehearsal.recompiles import Cause
 
-# The first step makes the optimiser's state, and the second is the first to use it.
-WARMUP_STEPS = 2
 _FEWEST_UNSYNCED = 3
 
 

@@ -14,13 +14,14 @@ import torch_xla.experimental
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
+from harness.backends import SCALAR_READ
 from harness.events import Rehearsed
-from harness.job import Job
+from harness.job import WARMUP_STEPS, Job
 from harness.programs import dumps
 from harness.runtime.worker import Reporter
 from harness.runtime.xla import counters, private
 from harness.runtime.xla.rehearsal.calls import Call, describe, is_on_device, tensors_in
-from harness.runtime.xla.rehearsal.habits import WARMUP_STEPS, Stall, Step, habits
+from harness.runtime.xla.rehearsal.habits import Stall, Step, habits
 from harness.runtime.xla.rehearsal.places import Place, here
 from harness.runtime.xla.rehearsal.reads import READS, Origins
 from harness.runtime.xla.rehearsal.recompiles import History
@@ -187,7 +188,7 @@ class _Watch(TorchFunctionMode):
         seconds: float,
     ) -> None:
         changed = after.fallbacks.items() - before.fallbacks.items()
-        fallbacks = sorted(op for op, _ in changed if op != "aten::_local_scalar_dense")
+        fallbacks = sorted(op for op, _ in changed if op != SCALAR_READ)
         # Another rank's graph moves the counter too, so then only a plain read is believed.
         cuts = reads or (after.graphs != before.graphs and not self._shares_counters)
         compile_s = self._compile_s
